@@ -1,0 +1,24 @@
+"""In-place state for JAX, without giving up pure functions."""
+
+from stateops._ops.assign import assign, assign_inplace
+from stateops._ops.assign_value import assign_value
+from stateops._ops.forward_mode import forward_mode
+from stateops._ops.sequence_slice import sequence_slice, sequence_slice_inplace
+from stateops._ops.tensor_remap import tensor_remap
+from stateops._ops.variables import assign_variable, read_variable
+from stateops._resources import Resources
+from stateops._steps.jit import jit
+
+__all__ = [
+    "Resources",
+    "assign",
+    "assign_inplace",
+    "assign_value",
+    "assign_variable",
+    "forward_mode",
+    "jit",
+    "read_variable",
+    "sequence_slice",
+    "sequence_slice_inplace",
+    "tensor_remap",
+]

@@ -1,0 +1,153 @@
+"""Turning what users pass into strongly typed arrays, without changing a value."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from stateops._tracing import is_known
+
+_KINDS = ((jnp.bool_, bool), (jnp.integer, int), (jnp.floating, float), (jnp.inexact, complex))
+
+
+def describe(x: Any) -> str:
+    """The type of an array for a message, such as `float32[2, 3]`."""
+    return f"{x.dtype}{list(x.shape)}"
+
+
+def is_numbers(value: Any) -> bool:
+    """Whether `value` is a Python number, or a list that holds only such numbers and lists."""
+    if isinstance(value, list):
+        return bool(value) and all(map(is_numbers, value))
+    return isinstance(value, int | float | complex) and not isinstance(value, np.generic)
+
+
+def has_tracer(value: Any) -> bool:
+    """Whether `value`, an array or nested lists of them, is traced in any part."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def require_alive(x: Array, name: str) -> None:
+    """Refuses an array whose buffer is gone."""
+    if not isinstance(x, jax.core.Tracer) and x.is_deleted():
+        raise RuntimeError(
+            f"{name} has been deleted, most likely by a call that it was donated to. "
+            "Use the value which that call returned."
+        )
+
+
+def on_host(value: Any, name: str) -> tuple[np.ndarray, type]:
+    """Returns `value` in NumPy, and the Python type of its numbers.
+
+    Python numbers stay objects, because NumPy would round a list of large integers to floats.
+    """
+    if isinstance(value, Array):
+        require_alive(value, name)
+    host = np.asarray(value, dtype=None if hasattr(value, "dtype") else object)
+    if host.dtype != object:
+        kinds = {kind_of(host.dtype)}
+    else:
+        samples = {type(item): item for item in host.flat}.values()
+        if any(np.ndim(item) for item in samples):
+            raise ValueError(f"{name} has rows of different lengths; it must be rectangular.")
+        kinds = {kind_of(getattr(item, "dtype", type(item))) for item in samples} or {float}
+    if None in kinds:
+        raise TypeError(f"{name} must be an array, a list of numbers or a number; got {value!r}.")
+    return host, next(kind for _, kind in reversed(_KINDS) if kind in kinds)
+
+
+def kind_of(dtype: Any) -> type | None:
+    """The Python type of the numbers in a dtype, or `None` if it holds no numbers."""
+    if isinstance(dtype, type):
+        return next((kind for _, kind in _KINDS if issubclass(dtype, kind)), None)
+    return next((kind for family, kind in _KINDS if jnp.issubdtype(dtype, family)), None)
+
+
+def cast(host: np.ndarray, dtype: Any, name: str) -> np.ndarray:
+    """A private copy of `host` in `dtype`. Floats may round; nothing may wrap or overflow."""
+    wanted, dtype = np.dtype(dtype), jax.dtypes.canonicalize_dtype(dtype)
+    if host.dtype == dtype:
+        return host.copy()
+    with np.errstate(all="ignore"):
+        if jnp.issubdtype(dtype, jnp.integer):
+            info = jnp.iinfo(dtype)
+            # Python compares integers with floats exactly; NumPy rounds the integer first.
+            exact = host if host.dtype.kind in "iuO" else host.astype(np.float64).astype(object)
+            bad = ~np.asarray((exact >= info.min) & (exact <= info.max) & (exact % 1 == 0))
+            result = np.where(bad, 0, exact).astype("i8" if info.min else "u8").astype(dtype)
+        elif dtype == np.bool_:
+            return host.astype(dtype)
+        else:
+            try:
+                wide = host.astype(np.complex128 if dtype.kind == "c" else np.float64)
+            except OverflowError:
+                raise ValueError(f"{name} has an integer that {dtype} can't hold.") from None
+            result = wide.astype(dtype)
+            bad = np.isfinite(wide) & ~np.isfinite(result)
+    if bad.any():
+        fix = "Use a dtype that can."
+        if wanted != dtype:
+            fix = (
+                f'JAX stores {wanted} as {dtype} unless jax.config.update("jax_enable_x64", True).'
+            )
+        raise ValueError(f"{name} has the value {host[bad][0]}, which {dtype} can't hold. {fix}")
+    return result
+
+
+def as_array(value: Any, name: str, prefer: Any = None) -> Array:
+    """Returns `value` as a strongly typed array, which never shares memory with NumPy's.
+
+    Python numbers and weakly typed arrays take the dtype `prefer` where promotion allows.
+    """
+    if isinstance(value, list | tuple) and not is_numbers(list(value)):
+        parts = jax.tree.leaves(value)
+        if any(isinstance(part, Array | np.ndarray | np.generic) for part in parts):
+            value = jnp.asarray(value) if has_tracer(value) else _stack(value, name)
+    if isinstance(value, Array):
+        require_alive(value, name)
+        if not jax.typeof(value).weak_type:
+            return value
+        if not _promotes(kind_of(value.dtype), prefer) or prefer == value.dtype:
+            return lax.convert_element_type(value, value.dtype)
+        if is_known(value):
+            cast(np.array(value), prefer, name)  # refuses what doesn't fit
+        return lax.convert_element_type(value, prefer)
+    host, kind = on_host(value, name)
+    dtype: Any = host.dtype
+    if host.dtype == object or getattr(value, "weak_type", False):
+        dtype = prefer if _promotes(kind, prefer) else kind
+    return jnp.asarray(cast(host, dtype, name))
+
+
+def _stack(value: Any, name: str) -> np.ndarray:
+    try:
+        return np.array(value)
+    except ValueError:
+        raise ValueError(f"{name} has rows of different lengths; it must be rectangular.") from None
+
+
+def _promotes(kind: type | None, dtype: Any) -> bool:
+    order = [kind for _, kind in _KINDS]
+    target = None if dtype is None else kind_of(dtype)
+    return kind in order and target in order and order.index(kind) <= order.index(target)
+
+
+def conform(value: Any, like: Any, name: str, like_name: str) -> Array:
+    """Returns `value` as an array with the shape and dtype of `like`, or refuses it."""
+    array = as_array(value, name, like.dtype)
+    mismatch = f"{name} is {describe(array)}, but {like_name} is {describe(like)}."
+    if array.shape != like.shape:
+        raise ValueError(f"{mismatch} The shapes must match: reshape or broadcast it explicitly.")
+    if array.dtype != like.dtype:
+        raise TypeError(
+            f"{mismatch} The dtypes must match: cast it with .astype(), if you mean to."
+        )
+    return array
+
+
+def nbytes(x: Any) -> int:
+    """The size of an array, or of its abstract value, in bytes."""
+    return math.prod(x.shape) * x.dtype.itemsize

@@ -1,0 +1,37 @@
+"""Every difference between the supported JAX versions, and the only use of `jax._src`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax._src import checkify as _checkify
+from jax.extend.core import Primitive
+
+_VERSION = jax.__version_info__[:3]
+
+# Older CPU back ends widen a whole bfloat16 buffer to float32 to write one row of it.
+CPU_MOVES_BFLOAT16 = _VERSION >= (0, 12)
+
+# The CPU back end compiles a loop into one kernel only if a turn touches few bytes, and otherwise
+# dispatches each operation of each turn. In older versions "few" is under 1 KiB.
+CPU_FUSES_WIDE_LOOPS = _VERSION >= (0, 12)
+
+
+def def_checkify(primitive: Primitive, checked: Callable[..., Any]) -> None:
+    """Has `checkify` run `checked(*operands, **params)` in place of `primitive`.
+
+    The public `checkify.debug_check` would do, but its effect takes every call of the enclosing
+    `jit` off the fast dispatch path, checked or not.
+    """
+
+    def rule(*args: Any, **params: Any) -> Any:
+        # Newer versions pass a context before the error.
+        at = 0 if isinstance(args[0], _checkify.Error) else 1
+        context, (error, enabled, *operands) = args[:at], args[at:]
+        if enabled & _checkify.index_checks:
+            enabled = enabled | _checkify.user_checks
+        jaxpr = jax.make_jaxpr(lambda *xs: checked(*xs, **params))(*operands)
+        run: Any = _checkify.checkify_jaxpr
+        return run(*context, jaxpr, enabled, error, *operands)
+
+    _checkify.error_checks[primitive] = rule

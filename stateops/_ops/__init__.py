@@ -1,0 +1,1 @@
+"""The operators: their checks, semantics and gradients."""

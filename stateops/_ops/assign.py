@@ -1,0 +1,104 @@
+"""`assign`: the next value of an array or a pytree."""
+
+from typing import Any
+
+import jax
+from jax import Array
+from jax.tree_util import keystr
+
+from stateops._arrays import as_array, conform, is_numbers
+from stateops._ops.forward_mode import with_vjp
+from stateops._ownership import fresh, unshared, updater
+from stateops._placement import place, placement_of
+from stateops._tracing import is_eager, vary_like
+
+
+def assign(lhs: Any, rhs: Any) -> Any:
+    """Returns the values of `rhs` as the next value of `lhs`, leaf by leaf.
+
+    Nothing is broadcast or cast, except that Python numbers and weakly typed values take the dtype
+    of `lhs` where promotion allows. The gradient is zero for `lhs` and the cotangent for `rhs`.
+
+    Args:
+        lhs: An array or a pytree. A list of Python numbers counts as one array.
+        rhs: Values of the same structure, shapes and dtypes.
+
+    Returns:
+        `rhs` with the dtype, sharding and layout of `lhs`; called eagerly, in fresh buffers.
+
+    Raises:
+        ValueError: A structure or shape differs, or a number doesn't fit its dtype.
+        TypeError: A dtype differs.
+    """
+    old, new, tree = _pair(lhs, rhs)
+    if is_eager():
+        return tree.unflatten(map(fresh, map(place, new, map(placement_of, old))))
+    return tree.unflatten(map(overwrite, old, new))
+
+
+def assign_inplace(lhs: Any, rhs: Any) -> Any:
+    """As `assign`, but donates `lhs` and returns its buffers, refilled.
+
+    `lhs` is consumed only outside transformations, and only once every check has passed.
+    """
+    if not is_eager():
+        return assign(lhs, rhs)
+    old, new, tree = _pair(lhs, rhs)
+    placements = tuple(map(placement_of, old))
+    old = unshared(old)
+    new = unshared(map(place, new, placements), old)
+    # One call for each set of devices, since a compiled program runs on just one.
+    groups: dict[Any, list[int]] = {}
+    for i, x in enumerate(old):
+        mesh = getattr(x.sharding, "mesh", None)
+        groups.setdefault(mesh or frozenset(x.devices()), []).append(i)
+    for group in groups.values():
+        refill = updater(_second, tuple(placements[i] for i in group), donate=True)
+        for i, x in zip(
+            group, refill([old[i] for i in group], [new[i] for i in group]), strict=True
+        ):
+            new[i] = x
+    return tree.unflatten(new)
+
+
+def overwrite(old: Array, new: Array) -> Array:
+    """`assign` for one checked pair, under a transformation."""
+    return _assign(old, vary_like(place(new, placement_of(old)), old))
+
+
+def _second(old: Any, new: Any) -> Any:
+    return new
+
+
+_assign = with_vjp(_second, lambda old, new: (new, None), lambda _, cotangent: (None, cotangent))
+
+
+def _pair(lhs: Any, rhs: Any) -> tuple[list[Array], list[Array], Any]:
+    """The leaves of both sides as arrays, checked against each other."""
+    tree: Any
+    leaves, tree = jax.tree.flatten_with_path(lhs, is_leaf=is_numbers)
+    try:
+        values = tree.flatten_up_to(rhs)
+    except (ValueError, TypeError) as error:
+        raise _structure_error(lhs, rhs) from error
+    old, new = [], []
+    for (path, leaf), value in zip(leaves, values, strict=True):
+        if not isinstance(value, list | tuple) and not jax.tree_util.all_leaves([value]):
+            raise _structure_error(lhs, rhs)
+        at = keystr(path)
+        old.append(as_array(leaf, f"lhs{at}"))
+        new.append(conform(value, old[-1], f"rhs{at}", f"lhs{at}"))
+    return old, new, tree
+
+
+def _structure_error(lhs: Any, rhs: Any) -> ValueError:
+    (left, left_tree), (right, right_tree) = (
+        jax.tree.flatten_with_path(side, is_leaf=is_numbers) for side in (lhs, rhs)
+    )
+    paths = [[keystr(path) for path, _ in leaves] for leaves in (left, right)]
+    lone = [f"lhs{path}" for path in paths[0] if path not in paths[1]][:3]
+    lone += [f"rhs{path}" for path in paths[1] if path not in paths[0]][:3]
+    detail = f"lhs is {left_tree} and rhs is {right_tree}"
+    if lone:
+        detail = f"there is no counterpart to {', '.join(lone)}"
+    return ValueError(f"lhs and rhs must have the same structure, but {detail}.")

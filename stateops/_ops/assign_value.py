@@ -1,0 +1,77 @@
+"""`assign_value`: a constant from a flat list."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from stateops._arrays import as_array, cast, has_tracer, kind_of, on_host
+from stateops._ownership import fresh
+from stateops._tracing import is_eager
+
+_DEFAULTS: dict[Any, Any] = {
+    bool: np.bool_,
+    int: np.int32,
+    float: np.float32,
+    complex: np.complex64,
+}
+
+
+def assign_value(shape: int | Sequence[int], values: Any, dtype: DTypeLike | None = None) -> Array:
+    """Returns a constant of `shape`, filled in row-major order from `values`.
+
+    Args:
+        shape: The sizes of the axes. None may be negative.
+        values: A flat list or array with exactly as many numbers as `shape` has elements.
+        dtype: By default float32 for floats, int32 for integers and bool for booleans.
+
+    Returns:
+        A strongly typed array; called eagerly, in a fresh buffer that is safe to donate.
+
+    Raises:
+        ValueError: The count is wrong, or `dtype` can't hold a value, such as 0.5 or 300 in int8.
+        TypeError: `values` aren't numbers, or they are complex and `dtype` isn't.
+    """
+    sizes = _sizes(shape)
+    array: Any
+    if has_tracer(values):
+        array = as_array(values, "values", None if dtype is None else np.dtype(dtype))
+        kind = kind_of(array.dtype)
+    else:
+        array, kind = on_host(values, "values")
+    if array.ndim > 1:
+        raise ValueError(f"values must be flat, but has shape {array.shape}. Ravel it first.")
+    if array.size != math.prod(sizes):
+        raise ValueError(f"shape {sizes} needs {math.prod(sizes)} values; got {array.size}.")
+    target = np.dtype(_DEFAULTS.get(kind, object) if dtype is None else dtype)
+    if kind is None or kind_of(target) is None:
+        raise TypeError(f"assign_value makes arrays of numbers; got {array.dtype} for {target}.")
+    if kind is complex and kind_of(target) is not complex:
+        raise TypeError(f"values are complex, which {target} can't hold. Use a complex dtype.")
+    if isinstance(array, np.ndarray):
+        constant = jnp.asarray(cast(array, target, "values").reshape(sizes))
+        # JAX may have adopted NumPy's memory, which a donation can't reuse.
+        return fresh(constant) if is_eager() else constant
+    target = jax.dtypes.canonicalize_dtype(target)
+    if kind_of(target) is int and not np.can_cast(array.dtype, target):
+        raise TypeError(
+            f"values is a traced {array.dtype} array, so it can't be checked to fit {target}. "
+            "Cast it with .astype() first."
+        )
+    return array.astype(target).reshape(sizes)
+
+
+def _sizes(shape: Any) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, shape if np.ndim(shape) else [shape]))
+    except TypeError:
+        raise TypeError(f"shape must be integers that are known now; got {shape!r}.") from None
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"shape must have no negative size; got {sizes}.")
+    return sizes

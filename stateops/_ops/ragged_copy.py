@@ -1,0 +1,134 @@
+"""The ragged copy on valid segments, as two linear primitives that are each other's transpose.
+
+    copy(source, destination) -> destination with the segments' rows replaced
+    take(destination)         -> (those rows, summed back into a source; the rest)
+
+The implementation is chosen while lowering, beneath every transformation, because only there are
+the platform and the devices known.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive, unmapped_aval
+from jax.interpreters import ad, batching, mlir
+
+from stateops._kernels.lowering import lower, run_copy, run_take
+from stateops._ops.forward_mode import with_vjp
+
+copy_p = Primitive("ragged_copy")
+take_p = Primitive("ragged_take")
+copy_p.multiple_results = take_p.multiple_results = True
+
+
+def _copy(implementation: str | None, source: Array, destination: Array, *segments: Array) -> Array:
+    return copy_p.bind(source, destination, *segments, implementation=implementation)[0]
+
+
+def _take(implementation: str | None, like: Any, cotangent: Array, *segments: Array) -> list[Array]:
+    return take_p.bind(cotangent, *segments, source=like, implementation=implementation)
+
+
+@jax.tree_util.register_static
+class _Type:
+    """The abstract value of the source, which is all that the backward pass needs of it."""
+
+    def __init__(self, x: Array) -> None:
+        self.aval = jax.typeof(x)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Type) and self.aval == other.aval
+
+    def __hash__(self) -> int:
+        return hash(self.aval)
+
+
+def _copy_fwd(
+    implementation: str | None, source: Array, destination: Array, *segments: Array
+) -> Any:
+    return _copy(implementation, source, destination, *segments), (_Type(source), segments)
+
+
+def _copy_bwd(implementation: str | None, residuals: Any, cotangent: Array) -> Any:
+    source, segments = residuals
+    if cotangent.dtype == jax.dtypes.float0:
+        return (None,) * 5
+    return *_take(implementation, source.aval, cotangent, *segments), None, None, None
+
+
+ragged_copy = with_vjp(_copy, _copy_fwd, _copy_bwd, static=1)
+
+
+# Derivatives. Both primitives are linear in their arrays.
+
+
+def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> Any:
+    arrays = map(ad.instantiate_zeros, tangents[:-3])
+    return primitive.bind(*primals, **params), primitive.bind(*arrays, *primals[-3:], **params)
+
+
+def _copy_transpose(cotangents: Any, *operands: Any, implementation: str | None) -> list[Any]:
+    source, destination, *segments = operands
+    like = source.aval if ad.is_undefined_primal(source) else jax.typeof(source)
+    taken = _take(implementation, like, ad.instantiate_zeros(cotangents[0]), *segments)
+    wanted = map(ad.is_undefined_primal, (source, destination))
+    return [x if want else None for x, want in zip(taken, wanted, strict=True)] + [None] * 3
+
+
+def _take_transpose(cotangents: Any, _: Any, *segments: Array, **params: Any) -> list[Any]:
+    arrays = map(ad.instantiate_zeros, cotangents)
+    return [_copy(params["implementation"], *arrays, *segments), None, None, None]
+
+
+# Batching. Each `vmap` adds a leading axis to every operand, so the batch stays one call.
+
+
+def _batched(axis_data: Any, operands: Sequence[Array], axes: Sequence[int | None]) -> list[Array]:
+    return [
+        batching.bdim_at_front(x, axis, axis_data.size, axis_data.explicit_mesh_axis)
+        for x, axis in zip(operands, axes, strict=True)
+    ]
+
+
+def _copy_batch(axis_data: Any, operands: Any, axes: Any, **params: Any) -> Any:
+    if all(axis is None for axis in axes):
+        return copy_p.bind(*operands, **params), [None]
+    # A source that the batch shares is not repeated.
+    source = operands[0][None] if axes[0] is None else jnp.moveaxis(operands[0], axes[0], 0)
+    return copy_p.bind(source, *_batched(axis_data, operands[1:], axes[1:]), **params), [0]
+
+
+def _take_batch(axis_data: Any, operands: Any, axes: Any, *, source: Any, **params: Any) -> Any:
+    if all(axis is None for axis in axes):
+        return take_p.bind(*operands, source=source, **params), [None, None]
+    source = unmapped_aval(axis_data.size, 0, source, axis_data.explicit_mesh_axis)
+    return take_p.bind(*_batched(axis_data, operands, axes), source=source, **params), [0, 0]
+
+
+def _register(primitive: Primitive, run: Callable[..., list[Array]]) -> None:
+    @functools.lru_cache(maxsize=256)
+    def compiled(**params: Any) -> Callable[..., list[Array]]:
+        return jax.jit(lambda *operands: primitive.bind(*operands, **params))
+
+    def impl(*operands: Array, **params: Any) -> list[Array]:
+        with jax.disable_jit(False):
+            return compiled(**params)(*operands)
+
+    primitive.def_impl(impl)
+    ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive)
+    mlir.register_lowering(primitive, functools.partial(lower, run, False))
+    mlir.register_lowering(primitive, functools.partial(lower, run, True), platform="cpu")
+
+
+_register(copy_p, run_copy)
+_register(take_p, run_take)
+copy_p.def_abstract_eval(lambda source, destination, *segments, **params: [destination])
+take_p.def_abstract_eval(lambda cotangent, *segments, source, **params: [source, cotangent])
+ad.primitive_transposes[copy_p] = _copy_transpose
+ad.primitive_transposes[take_p] = _take_transpose
+batching.fancy_primitive_batchers[copy_p] = _copy_batch
+batching.fancy_primitive_batchers[take_p] = _take_batch

@@ -1,0 +1,128 @@
+"""`assign_variable` and `read_variable`: the operators on `Resources`."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import checkify
+from jax.typing import DTypeLike
+
+from stateops import _bits
+from stateops._arrays import as_array, conform, describe, require_alive
+from stateops._ops.assign import overwrite
+from stateops._ops.report import report
+from stateops._ownership import fresh
+from stateops._resources import Resources, as_id, replaced
+from stateops._tracing import is_eager
+
+
+def assign_variable(resources: Resources, resource_id: Any, value: Any) -> Resources:
+    """Returns `resources` with one variable set to `value`.
+
+    The first assignment creates the variable, and a later one may change its shape and dtype.
+    Gradients flow as for `assign`.
+
+    Args:
+        resources: The variables so far.
+        resource_id: An `int`, a `str` or an integer array of one element. A traced id selects among
+            the existing integer ids, whose values must have one shape and dtype. If it matches
+            none, nothing changes and `checkify` reports it.
+        value: An array. A Python number takes the variable's dtype where promotion allows.
+
+    Returns:
+        The next `Resources`; called eagerly, with every variable in a fresh buffer.
+    """
+    key = _checked_id(resources, resource_id)
+    if not isinstance(key, int | str):
+        hits = _hits(resources, key)
+        first = next(iter(hits))
+        new = conform(value, resources[first], "value", f"variable {first}")
+        chosen = {k: _bits.select(hit, new, resources[k]) for k, hit in hits.items()}
+        return replaced(resources, {k: overwrite(resources[k], x) for k, x in chosen.items()})
+    old = resources.get(key)
+    new = as_array(value, "value", getattr(old, "dtype", None))
+    if not is_eager():
+        return replaced(resources, {key: overwrite(new, new)})
+    for other in resources.keys() - {key}:
+        require_alive(resources[other], f"Variable {other!r}")
+    return jax.tree.map(fresh, replaced(resources, {key: new}))
+
+
+def read_variable(resources: Resources, resource_id: Any, dtype: DTypeLike | None = None) -> Array:
+    """Returns the value of one variable; called eagerly, in a fresh buffer.
+
+    Args:
+        resources: The variables.
+        resource_id: As for `assign_variable`. A traced id that matches no variable reads NaN, or
+            zero where the dtype has no NaN, and `checkify` reports it.
+        dtype: The dtype that the variable must have. Nothing is cast.
+
+    Raises:
+        KeyError: No variable has this id.
+        TypeError: The variable's dtype isn't `dtype`.
+    """
+    key = _checked_id(resources, resource_id)
+    if isinstance(key, int | str):
+        name = f"Variable {key!r}"
+        value = as_array(resources[key], name)
+    else:
+        name = "Each variable with an integer id"
+        hits = _hits(resources, key)
+        like = resources[next(iter(hits))]
+        inexact = jnp.issubdtype(like.dtype, jnp.inexact)
+        value = jnp.full_like(like, np.nan) if inexact else jnp.zeros_like(like)
+        for k, hit in hits.items():
+            value = _bits.select(hit, resources[k], value)
+    if dtype is not None:
+        wanted = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
+        if value.dtype != wanted:
+            raise TypeError(
+                f"{name} is {describe(value)}, but dtype asks for {wanted}. "
+                "Read it without dtype, and cast it with .astype()."
+            )
+    return fresh(value) if is_eager() else overwrite(value, value)
+
+
+def _checked_id(resources: Any, resource_id: Any) -> int | str | Array:
+    if not isinstance(resources, Resources):
+        raise TypeError(
+            f"resources must be a stateops.Resources; got {type(resources).__name__}. "
+            "Start from stateops.Resources()."
+        )
+    return as_id(resource_id)
+
+
+def _hits(resources: Resources, traced_id: Array) -> dict[int, Array]:
+    """For each integer id, whether `traced_id` equals it."""
+    keys = [key for key in resources if isinstance(key, int)]
+    if not keys:
+        raise KeyError(
+            f"A traced id selects among integer ids, but the ids are {list(resources)}. "
+            "Create the variables with known ids first."
+        )
+    first = resources[keys[0]]
+    for key in keys:
+        other = resources[key]
+        if (other.shape, other.dtype) != (first.shape, first.dtype):
+            raise (ValueError if other.shape != first.shape else TypeError)(
+                "A traced id needs the variables with integer ids to have one shape and dtype, but "
+                f"{keys[0]} is {describe(first)} and {key} is {describe(other)}. "
+                "Give the odd ones string ids."
+            )
+    (traced_id,) = report(functools.partial(_check_id, keys), traced_id)
+    return {key: _equals(traced_id, key) for key in keys}
+
+
+def _equals(traced_id: Array, key: int) -> Array:
+    info = jnp.iinfo(traced_id.dtype)
+    if info.min <= key <= info.max:
+        return traced_id == np.array(key, traced_id.dtype)
+    return jnp.zeros((), bool)
+
+
+def _check_id(keys: list[int], traced_id: Array) -> None:
+    found = jnp.stack([_equals(traced_id, key) for key in keys]).any()
+    checkify.check(found, f"No variable has the id {{}}; the integer ids are {keys}.", traced_id)

@@ -1,0 +1,109 @@
+"""`Resources`: variables by id, as an immutable mapping and a pytree."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import GetAttrKey
+
+from stateops._arrays import as_array, describe, has_tracer, on_host
+from stateops._ownership import fresh
+
+
+def as_id(resource_id: Any) -> int | str | Array:
+    """Returns an id as an `int` or a `str` or, if it is traced, as a scalar array."""
+    if isinstance(resource_id, str):
+        return resource_id
+    needs = "resource_id must be an int, a str or an integer array of one element"
+    value: Any
+    if has_tracer(resource_id):
+        value = jnp.asarray(resource_id)
+        is_integer = jnp.issubdtype(value.dtype, jnp.integer)
+    else:
+        value, kind = on_host(resource_id, "resource_id")
+        is_integer = kind is int
+    if not is_integer:
+        raise TypeError(f"{needs}; got {resource_id!r}.")
+    if value.size != 1:
+        raise ValueError(f"{needs}; got shape {value.shape}.")
+    return int(value.item()) if isinstance(value, np.ndarray) else value.reshape(())
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Resources(Mapping[int | str, Array]):
+    """Variables by id: an immutable mapping and a pytree.
+
+    Write it with `assign_variable` and read it with `read_variable`. `resources[id]` is the stored
+    array itself, which goes when `resources` is donated.
+
+    Args:
+        variables: The first variables, if any. They are copied.
+    """
+
+    # Two dicts, because JAX sorts a dict's keys and checkpoints turn them into text: one dict could
+    # hold neither 1 beside "a" nor 1 beside "1". The names are part of every leaf's path.
+    __slots__ = ("_named", "_numbered")
+    _numbered: dict[int, Array]
+    _named: dict[str, Array]
+
+    def __init__(self, variables: Mapping[Any, Any] | None = None) -> None:
+        self._numbered, self._named = {}, {}
+        for resource_id, value in (variables or {}).items():
+            self._put(self._key(resource_id), fresh(as_array(value, f"variables[{resource_id!r}]")))
+
+    @staticmethod
+    def _key(resource_id: Any) -> int | str:
+        key = as_id(resource_id)
+        if not isinstance(key, int | str):
+            raise TypeError("A traced id can't index Resources; use read_variable(resources, id).")
+        return key
+
+    def _put(self, key: int | str, value: Array) -> None:
+        if isinstance(key, str):
+            self._named[key] = value
+        else:
+            self._numbered[key] = value
+
+    def __getitem__(self, resource_id: Any) -> Array:
+        key = self._key(resource_id)
+        try:
+            return self._named[key] if isinstance(key, str) else self._numbered[key]
+        except KeyError:
+            raise KeyError(
+                f"No variable has the id {key!r}; the ids are {list(self)}. "
+                "Create it with assign_variable."
+            ) from None
+
+    def __iter__(self) -> Iterator[int | str]:
+        yield from sorted(self._numbered)
+        yield from sorted(self._named)
+
+    def __len__(self) -> int:
+        return len(self._numbered) + len(self._named)
+
+    def __repr__(self) -> str:
+        items = (
+            f"{key!r}: {describe(value) if hasattr(value, 'dtype') else repr(value)}"
+            for key, value in self.items()
+        )
+        return f"Resources({{{', '.join(items)}}})"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, Any]], None]:
+        return [(GetAttrKey("numbered"), self._numbered), (GetAttrKey("named"), self._named)], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Any) -> Self:
+        self = object.__new__(cls)
+        self._numbered, self._named = children
+        return self
+
+
+def replaced(resources: Resources, variables: Mapping[Any, Array]) -> Resources:
+    """`resources` with `variables` set, and nothing copied."""
+    result = jax.tree.map(lambda value: value, resources)
+    for key, value in variables.items():
+        result._put(key, value)
+    return result

@@ -1,0 +1,1 @@
+"""Compiled steps that own their state."""

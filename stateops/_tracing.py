@@ -1,0 +1,46 @@
+"""What JAX's transformations are doing around a call."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.extend.core import get_opaque_trace_state
+
+with jax.core.eval_context():
+    _EAGER = get_opaque_trace_state()
+
+
+def is_eager() -> bool:
+    """Whether no transformation is active, so that a buffer may be consumed."""
+    return get_opaque_trace_state() == _EAGER
+
+
+def is_known(x: Any) -> bool:
+    """Whether this process can read the value of `x` now."""
+    if isinstance(x, jax.core.Tracer):
+        return False
+    return not isinstance(x, Array) or x.is_fully_addressable or x.is_fully_replicated
+
+
+def vary_like(x: Array, *others: Array) -> Array:
+    """Inside `shard_map`, marks `x` as varying over every axis that one of `others` does."""
+    axes = {axis for other in others for axis in _varying(other)} - _varying(x)
+    return lax.pcast(x, tuple(sorted(axes, key=str)), to="varying") if axes else x
+
+
+def _varying(x: Array) -> frozenset[Any]:
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def embedded(jaxpr: Any) -> Iterator[Any]:
+    """The constants, literals and parameters of a jaxpr and of all those nested in it."""
+    yield from getattr(jaxpr, "consts", ())
+    for eqn in jaxpr.eqns:
+        yield from (var.val for var in eqn.invars if hasattr(var, "val"))
+        for param in eqn.params.values():
+            for item in param if isinstance(param, tuple | list) else (param,):
+                if hasattr(item, "eqns"):
+                    yield from embedded(item)
+                else:
+                    yield item

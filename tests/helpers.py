@@ -1,0 +1,90 @@
+"""The NumPy reference, and what the tests share."""
+
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType
+
+DTYPES = [
+    jnp.dtype(name)
+    for name in (
+        *("bool", "int4", "int8", "uint16", "int32", "float4_e2m1fn", "float8_e4m3fn"),
+        *("float8_e5m2", "bfloat16", "float16", "float32", "complex64"),
+    )
+]
+
+
+def moves(rows, n, source_offset, destination_offset):
+    """Each (source row, destination row) that the segments copy, in exact integers."""
+    vectors = (np.ravel(x).tolist() for x in (n, source_offset, destination_offset))
+    for count, read, at in zip(*vectors, strict=True):
+        if min(count, read, at) >= 0:
+            for k in range(min(count, rows[0] - read, rows[1] - at)):
+                yield read + k, at + k
+
+
+def reference(source, destination, *segments, zero_unused=False):
+    source = np.asarray(source)
+    result = np.zeros_like(np.asarray(destination)) if zero_unused else np.array(destination)
+    for read, at in moves((len(source), len(result)), *segments):
+        result[at : at + 1] = source[read : read + 1].reshape(1, *result.shape[1:])
+    return result
+
+
+def reference_vjp(source, cotangent, *segments):
+    cotangent = np.asarray(cotangent)
+    for_source, for_destination = np.zeros_like(np.asarray(source)), cotangent.copy()
+    for read, at in moves((len(source), len(cotangent)), *segments):
+        for_source[read] += cotangent[at].reshape(source.shape[1:])
+        for_destination[at] = 0
+    return for_source, for_destination
+
+
+def noise(shape, dtype, seed=0):
+    """Random bits, with many NaN payloads and negative zeros among the floats."""
+    dtype, rng = np.dtype(dtype), np.random.default_rng(seed)
+    top = 2 if dtype == np.bool_ else 16 if jax.dtypes.itemsize_bits(dtype) == 4 else 256
+    raw = rng.integers(0, top, (math.prod(shape), dtype.itemsize), dtype=np.uint8)
+    if dtype.itemsize > 1:
+        raw[::3, -2:] |= np.array([0xF0 if dtype.itemsize == 8 else 0x80, 0x7F], np.uint8)
+        raw[1::7] = 0
+        raw[1::7, -1] = 0x80
+    return raw.view(dtype).reshape(shape)
+
+
+def normal(*shape, seed=0):
+    return jnp.asarray(np.random.default_rng(seed).normal(size=shape), float)
+
+
+def assert_bits(actual, expected):
+    actual, expected = np.array(actual), np.array(expected)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    np.testing.assert_array_equal(*(x.reshape(-1).view(np.uint8) for x in (actual, expected)))
+
+
+def pointers(x):
+    return [shard.data.unsafe_buffer_pointer() for shard in x.addressable_shards]
+
+
+def mesh_of(shape=(4,), names=("x",), explicit=False):
+    kind = AxisType.Explicit if explicit else AxisType.Auto
+    return jax.make_mesh(shape, names, (kind,) * len(shape), devices=jax.devices("cpu"))
+
+
+def whole_buffer_operations(compiled, size):
+    """The HLO operations that produce `size` elements or more, other than by writing in place."""
+    harmless = {"parameter", "get-tuple-element", "bitcast", "fusion", "while", "call"}
+    harmless |= {"dynamic-update-slice", "scatter", "custom-call"}
+    found = re.findall(r"= \w+\[([\d,]+)\]\S* ([\w-]+)\(", compiled.as_text())
+    large = {op for shape, op in found if math.prod(map(int, shape.split(","))) >= size}
+    return large - harmless
+
+
+def assert_updates_in_place(compiled, buffer):
+    memory = compiled.memory_analysis()
+    assert memory.alias_size_in_bytes >= buffer.size * jax.dtypes.itemsize_bits(buffer.dtype) // 8
+    assert memory.temp_size_in_bytes < buffer.nbytes / 4
+    assert not whole_buffer_operations(compiled, buffer.size)

@@ -1,0 +1,110 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_bits, normal, reference, reference_vjp
+from jax.test_util import check_grads
+
+import stateops as so
+
+# Source rows 1 and 2 are read more than once, and the last segment overruns both arrays.
+SHARED = np.array([3, 2, 0, 1, 9]), np.array([0, 1, 2, 2, 4]), np.array([0, 4, 1, 3, 7])
+
+
+def copier(**options):
+    return lambda source, destination: so.sequence_slice(
+        source, destination, *SHARED, mode="drop", **options
+    )
+
+
+@pytest.mark.parametrize("zero_unused", [False, True])
+def test_against_finite_differences(implementation, zero_unused):
+    copy = copier(implementation=implementation, zero_unused=zero_unused)
+    with jax.enable_x64():
+        args = normal(6, 2, 2), normal(9, 4, seed=1)
+        check_grads(lambda *xs: jnp.sin(copy(*xs)), args, order=2, modes=["rev"])
+        with so.forward_mode():
+            check_grads(lambda *xs: jnp.sin(copy(*xs)), args, order=2, modes=["fwd", "rev"])
+
+
+@pytest.mark.parametrize("width", [2, 160])
+@pytest.mark.parametrize(
+    "dtype", ["float32", "bfloat16", "complex64", "float8_e4m3fn", "float4_e2m1fn"]
+)
+def test_against_numpy(implementation, dtype, width):
+    source, destination = jnp.ones((6, width), dtype), jnp.full((9, width), 3, dtype)
+    cotangent = (jnp.arange(9 * width).reshape(9, width) % 2).astype(dtype)
+    _, pull = jax.vjp(copier(implementation=implementation), source, destination)
+    expected = reference_vjp(source, cotangent, *SHARED)
+    for actual, wanted in zip(pull(cotangent), expected, strict=True):
+        assert_bits(actual, wanted)
+
+
+def test_narrow_floats_are_summed_in_float32(implementation):
+    def total(x):
+        segments = np.ones(1024, int), np.zeros(1024, int), np.arange(1024)
+        return so.sequence_slice(
+            x, jnp.zeros(1024, x.dtype), *segments, implementation=implementation
+        ).sum()
+
+    assert jax.grad(total)(jnp.ones(1, jnp.bfloat16)).tolist() == [1024]
+
+
+def plain(source, destination):
+    """The same copy as a constant gather, which JAX differentiates by itself."""
+    index = reference(np.arange(6), 6 + np.arange(9), *SHARED)
+    return jnp.concatenate([source, destination])[index]
+
+
+def scanned(loss):
+    def total(source, destination):
+        body = jax.checkpoint(lambda c, x: (c * loss(source * x, destination), None))
+        return jax.lax.scan(body, 1.0, jnp.array([0.5, 1.0]))[0]
+
+    return jax.grad(total, (0, 1))
+
+
+def over_destinations(loss):
+    def total(source, destination):
+        return jax.vmap(loss, (None, 0))(source, jnp.stack([destination, -destination])).prod()
+
+    return jax.grad(total, (0, 1))
+
+
+TRANSFORMS = {
+    "hessian": lambda loss: jax.hessian(loss, (0, 1)),
+    "jitted hessian": lambda loss: jax.jit(jax.hessian(jax.jit(loss))),
+    "jacrev twice": lambda loss: jax.jacrev(jax.jacrev(loss, 1), 0),
+    "scan of remat": scanned,
+    "grad of vmap with a shared source": over_destinations,
+    "destination alone": lambda loss: jax.grad(loss, 1),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_transformations_compose(implementation, transform):
+    args = normal(6), normal(9, seed=1)
+    actual, expected = (
+        TRANSFORMS[transform](lambda *xs, f=f: jnp.sin(f(*xs).cumsum()).sum())(*args)
+        for f in (copier(implementation=implementation), plain)
+    )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-3), actual, expected)
+
+
+def test_forward_mode_ends_with_its_context():
+    args, copy = (normal(6), normal(9)), jax.jit(copier())
+    for _ in range(2):
+        with pytest.raises(TypeError, match="custom_vjp"):
+            jax.jacfwd(copy)(*args)
+        with so.forward_mode():
+            np.testing.assert_array_equal(jax.jacfwd(copy)(*args), jax.jacfwd(plain)(*args))
+
+
+def test_integer_rows_beside_a_gradient():
+    def total(x):
+        tokens = copier()(x.astype(int), jnp.zeros(9, int))
+        return tokens.sum() * x.sum()
+
+    assert jax.grad(total)(jnp.ones(6)).tolist() == [8] * 6
+    _, pull = jax.vjp(copier(), jnp.ones(6, int), jnp.ones(9, int))
+    assert pull(np.zeros(9, jax.dtypes.float0))[0].dtype == jax.dtypes.float0
