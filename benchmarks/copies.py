@@ -1,0 +1,154 @@
+"""The speed of `sequence_slice`."""
+
+import math
+import statistics
+import time
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from timing import Row, Run, Threaded, race, show
+from workloads import Copy, Workload, decode, idioms, into_slots, workloads
+
+import stateops as so
+
+OLDEST = jax.__version_info__ < (0, 12)
+
+
+def donated(copy: Copy, workload: Workload, dtype: str) -> Threaded:
+    """`copy` on a donated destination with traced indices, checked against NumPy."""
+    host = workload.source(dtype)
+    source, vectors, expected = jnp.array(host), workload.vectors, workload.expected(host)
+    compiled = jax.jit(copy, donate_argnums=1)
+    run = Threaded(lambda buffer: compiled(source, buffer, *vectors), jnp.zeros_like(expected))
+    np.testing.assert_array_equal(np.array(run()).view(np.uint8), expected.view(np.uint8))
+    return run
+
+
+def memcpy(size: int) -> Run:
+    """One contiguous copy between page-aligned buffers: misaligned ones can be 20 times slower."""
+    buffers = [np.ones(size + 4096, np.uint8) for _ in range(2)]
+    source, target = (x[-x.ctypes.data % 4096 :][:size] for x in buffers)
+    return lambda: np.copyto(target, source)
+
+
+def _memcpy_bound(name: str, dtype: str) -> float | None:
+    if OLDEST and dtype != "float32":
+        return None
+    wide, narrow = (1.5, 16) if OLDEST else (1.25, 4)
+    return {"prefill": wide, "pack": wide, "tiny": narrow, "tokens": narrow}.get(name)
+
+
+def ragged() -> Iterator[Row]:
+    for dtype in ("float32", "bfloat16"):
+        speedups = []
+        for name, workload in workloads().items():
+            size = int(workload.n.sum()) * workload.width * np.dtype(dtype).itemsize
+            peers = idioms(workload)
+            runs = {
+                k: donated(f, workload, dtype)
+                for k, f in {"ours": so.sequence_slice, **peers}.items()
+            }
+            times = race({**runs, "memcpy": memcpy(size)})
+            ours, peer = times["ours"], min(peers, key=times.__getitem__)
+            detail = show({k: times[k] for k in ("ours", "memcpy")})
+            bound = _memcpy_bound(name, dtype)
+            yield Row(f"{name} {dtype} / memcpy", ours / times["memcpy"], bound, detail=detail)
+            speedups.append(times[peer] / ours)
+            bound, detail = None if OLDEST else 1.1, show({peer: times[peer]})
+            yield Row(f"{name} {dtype} / fastest idiom", ours / times[peer], bound, detail=detail)
+        mean = statistics.geometric_mean(speedups)
+        yield Row(f"speed-up over idioms, {dtype}", mean, at_least=None if OLDEST else 5)
+
+
+def growth() -> Iterator[Row]:
+    for dtype in ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "int8", "int4"):
+        sizes = {"1x": decode(512), "10x": decode(5120)}
+        runs = {k: donated(so.sequence_slice, workload, dtype) for k, workload in sizes.items()}
+        times = race(runs, rounds=10)
+        yield Row(
+            f"decode {dtype}, 10x buffer / 1x", times["10x"] / times["1x"], 1.5, detail=show(times)
+        )
+        buffer = runs["10x"].state
+        args = sizes["10x"].source(dtype), buffer, *sizes["10x"].vectors
+        memory = (
+            jax.jit(so.sequence_slice, donate_argnums=1).lower(*args).compile().memory_analysis()
+        )
+        yield Row(
+            f"decode {dtype}, temporaries / buffer", memory.temp_size_in_bytes / buffer.nbytes, 0.01
+        )
+
+
+def gradient() -> Iterator[Row]:
+    writes = {
+        "ours": lambda buffer, i, row: so.sequence_slice(row[None], buffer, 1, 0, i),
+        ".at[].set": lambda buffer, i, row: buffer.at[i].set(row),
+    }
+
+    def contender(name: str, steps: int) -> Threaded:
+        def loss(rows: Array) -> Array:
+            def body(buffer: Array, x: tuple[Array, Array]) -> tuple[Array, None]:
+                return writes[name](buffer, *x), None
+
+            buffer, _ = lax.scan(body, jnp.zeros_like(rows), (jnp.arange(steps), rows))
+            return (buffer**2).sum()
+
+        rows, grad = jax.random.normal(jax.random.key(0), (steps, 256)), jax.jit(jax.grad(loss))
+        run = Threaded(lambda _: grad(rows), None)
+        np.testing.assert_array_equal(run(), 2 * rows)
+        return run
+
+    runs = {name: contender(name, 2000) for name in writes}
+    times = race({**runs, "ours, 16,000": contender("ours", 16000)}, rounds=15)
+    speedup = times[".at[].set"] / times["ours"]
+    yield Row("grad of scan: speed-up over .at[].set", speedup, at_least=10, detail=show(times))
+    exponent = math.log(times["ours, 16,000"] / times["ours"], 8)
+    yield Row("grad of scan: exponent in the steps", exponent, 1.3)
+
+
+def batched() -> Iterator[Row]:
+    def vmapped(source: Array, buffer: Array, n: Array, read: Array, at: Array) -> Array:
+        slot = len(buffer) // len(n)
+        copy = jax.vmap(so.sequence_slice, (None, 0, 0, 0, 0))
+        return copy(source, buffer.reshape(len(n), slot, -1), n, read, at % slot).reshape(
+            buffer.shape
+        )
+
+    narrow = into_slots(np.random.default_rng(0).integers(1, 513, 4096), 512, 1)
+    for name, workload in {
+        "decode": decode(),
+        "prefill": workloads()["prefill"],
+        "tokens": narrow,
+    }.items():
+        copies = {"vmap": vmapped, "one call": so.sequence_slice}
+        runs = {k: donated(copy, workload, "float32") for k, copy in copies.items()}
+        times = race(runs)
+        yield Row(
+            f"vmap / one call, {name}", times["vmap"] / times["one call"], 1.5, detail=show(times)
+        )
+        buffer = runs["vmap"].state
+        args = workload.source("float32"), buffer, *workload.vectors
+        memory = jax.jit(vmapped, donate_argnums=1).lower(*args).compile().memory_analysis()
+        yield Row(
+            f"vmap, {name}: temporaries / buffer", memory.temp_size_in_bytes / buffer.nbytes, 0.05
+        )
+
+
+def compilation() -> Iterator[Row]:
+    samples: dict[int, list[float]] = {10: [], 1000: [], 100_000: []}
+    for _ in range(7):
+        for count, seconds in samples.items():
+            jax.clear_caches()
+            array = jax.ShapeDtypeStruct((2_000_000, 256), np.float32)
+            vector = jax.ShapeDtypeStruct((count,), np.int32)
+            start = time.perf_counter()
+            jax.jit(so.sequence_slice, donate_argnums=1).lower(
+                array, array, *[vector] * 3
+            ).compile()
+            seconds.append(time.perf_counter() - start)
+    times = {f"{count:,}": statistics.median(seconds) for count, seconds in samples.items()}
+    yield Row(
+        "compile, 100,000 segments / 10", times["100,000"] / times["10"], 1.5, detail=show(times)
+    )

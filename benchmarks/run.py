@@ -1,0 +1,64 @@
+"""Measures stateops beside the JAX idioms and a plain copy, and checks that the results agree."""
+
+import argparse
+import dataclasses
+import json
+import os
+import platform
+from pathlib import Path
+
+import copies
+import jax
+import steps
+from tqdm import tqdm
+
+SUITES = {
+    "ragged": copies.ragged,
+    "growth": copies.growth,
+    "gradient": copies.gradient,
+    "vmap": copies.batched,
+    "compile": copies.compilation,
+    "call": steps.call,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=SUITES,
+        default=list(SUITES),
+        metavar="SUITE",
+        help=", ".join(SUITES),
+    )
+    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    options = parser.parse_args()
+
+    machine = {
+        "jax": jax.__version__,
+        "python": platform.python_version(),
+        "device": jax.devices()[0].device_kind,
+        "cores": os.cpu_count(),
+    }
+    rows = []
+    with tqdm(options.only, unit="suite") as progress:
+        for suite in progress:
+            progress.set_description(suite)
+            for row in SUITES[suite]():
+                rows.append(row)
+                progress.set_postfix_str(row.measure)
+
+    print(", ".join(f"{name} {value}" for name, value in machine.items()))
+    width = max(len(row.measure) for row in rows)
+    for row in rows:
+        print(f"{row.measure:{width}} {row.value:8.3f}  {row.target:8} {row.verdict:7}{row.detail}")
+    judged = [row.verdict for row in rows if row.verdict]
+    print(f"{judged.count('met')} of {len(judged)} targets met")
+    if options.json:
+        figures = [dataclasses.asdict(row) | {"verdict": row.verdict} for row in rows]
+        options.json.write_text(json.dumps(machine | {"rows": figures}, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""The six ragged copies that are measured, and the JAX idioms that they are measured against."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+# (source, destination, n, source_offset, destination_offset) -> destination
+Copy = Callable[..., Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    source_rows: int
+    destination_rows: int
+    width: int
+    n: np.ndarray
+    source_offset: np.ndarray
+    destination_offset: np.ndarray
+
+    @property
+    def vectors(self) -> list[Array]:
+        return [
+            jnp.asarray(x, "int32") for x in (self.n, self.source_offset, self.destination_offset)
+        ]
+
+    def source(self, dtype: str) -> np.ndarray:
+        shape = self.source_rows, self.width
+        return np.random.default_rng(1).integers(1, 7, shape, dtype=np.int8).astype(dtype)
+
+    def expected(self, source: np.ndarray) -> np.ndarray:
+        result = np.zeros((self.destination_rows, self.width), source.dtype)
+        for n, read, at in zip(self.n, self.source_offset, self.destination_offset, strict=True):
+            result[at : at + n] = source[read : read + n]
+        return result
+
+
+def _packed(n: np.ndarray) -> np.ndarray:
+    return np.cumsum(n) - n
+
+
+def into_slots(n: np.ndarray, slot: int, width: int) -> Workload:
+    """From packed rows to a random place in each slot."""
+    at = np.arange(len(n)) * slot + np.random.default_rng(2).integers(0, slot - n + 1)
+    return Workload(int(n.sum()), len(n) * slot, width, n, _packed(n), at)
+
+
+def from_slots(n: np.ndarray, slot: int, width: int) -> Workload:
+    """From the start of each slot to packed rows."""
+    return Workload(len(n) * slot, int(n.sum()), width, n, np.arange(len(n)) * slot, _packed(n))
+
+
+def decode(slot: int = 512) -> Workload:
+    return into_slots(np.ones(32, int), slot, 1024)
+
+
+def workloads() -> dict[str, Workload]:
+    rng = np.random.default_rng(0)
+    few = rng.integers(1, 65, 8)
+    return {
+        "decode": decode(),
+        "prefill": into_slots(rng.integers(16, 512, 16), 1024, 1024),
+        "pack": from_slots(rng.lognormal(np.log(100), 0.8, 64).clip(1, 512).astype(int), 512, 768),
+        "sparse": Workload(
+            65536, int(few.sum()), 256, few, rng.integers(0, 65472, 8), _packed(few)
+        ),
+        "tiny": from_slots(rng.integers(1, 17, 8192), 16, 16),
+        "tokens": from_slots(rng.integers(1, 513, 4096), 512, 1),
+    }
+
+
+def gather_scatter(source: Array, destination: Array, n: Array, read: Array, at: Array) -> Array:
+    """A gather and a scatter over as many rows as the source has."""
+    row, ends = jnp.arange(len(source)), jnp.cumsum(n)
+    segment = jnp.searchsorted(ends, row, side="right")
+    step = row - (ends - n)[segment]
+    target = jnp.where(row < ends[-1], at[segment] + step, len(destination))
+    return destination.at[target].set(source[read[segment] + step], mode="drop")
+
+
+def where_take(source: Array, destination: Array, n: Array, read: Array, at: Array) -> Array:
+    """`where` and `take` over every destination row. It needs `at` sorted, as it is here."""
+    row = jnp.arange(len(destination))
+    segment = jnp.searchsorted(at, row, side="right") - 1
+    step = row - at[segment]
+    rows = jnp.take(source, read[segment] + step, axis=0, mode="clip")
+    return jnp.where(((step >= 0) & (step < n[segment]))[:, None], rows, destination)
+
+
+def row_scatter(source: Array, destination: Array, n: Array, read: Array, at: Array) -> Array:
+    """One row scatter. It serves only packed segments of one row each."""
+    return destination.at[at].set(source)
+
+
+def idioms(workload: Workload) -> dict[str, Copy]:
+    usable = [gather_scatter, where_take, *[row_scatter] * bool((workload.n == 1).all())]
+    return {idiom.__name__: idiom for idiom in usable}
