@@ -87,7 +87,7 @@ def gradient() -> Iterator[Row]:
         ".at[].set": lambda buffer, i, row: buffer.at[i].set(row),
     }
 
-    def contender(name: str, steps: int) -> Threaded:
+    def contender(name: str, steps: int, width: int) -> Threaded:
         def loss(rows: Array) -> Array:
             def body(buffer: Array, x: tuple[Array, Array]) -> tuple[Array, None]:
                 return writes[name](buffer, *x), None
@@ -95,17 +95,18 @@ def gradient() -> Iterator[Row]:
             buffer, _ = lax.scan(body, jnp.zeros_like(rows), (jnp.arange(steps), rows))
             return (buffer**2).sum()
 
-        rows, grad = jax.random.normal(jax.random.key(0), (steps, 256)), jax.jit(jax.grad(loss))
+        rows, grad = jax.random.normal(jax.random.key(0), (steps, width)), jax.jit(jax.grad(loss))
         run = Threaded(lambda _: grad(rows), None)
         np.testing.assert_array_equal(run(), 2 * rows)
         return run
 
-    runs = {name: contender(name, 2000) for name in writes}
-    times = race({**runs, "ours, 16,000": contender("ours", 16000)}, rounds=15)
+    times = race({name: contender(name, 2000, 256) for name in writes})
     speedup = times[".at[].set"] / times["ours"]
     yield Row("grad of scan: speed-up over .at[].set", speedup, at_least=10, detail=show(times))
-    exponent = math.log(times["ours, 16,000"] / times["ours"], 8)
-    yield Row("grad of scan: exponent in the steps", exponent, 1.3)
+    # Narrow rows, so that both buffers fit in the caches and only the steps differ.
+    times = race({f"{steps:,}": contender("ours", steps, 16) for steps in (2000, 16000)})
+    exponent = math.log(times["16,000"] / times["2,000"], 8)
+    yield Row("grad of scan: exponent in the steps", exponent, 1.2, detail=show(times))
 
 
 def batched() -> Iterator[Row]:

@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 _VERSION = jax.__version_info__[:3]
 
 # Older CPU back ends widen a whole bfloat16 buffer to float32 to write one row of it.
-CPU_MOVES_BFLOAT16 = _VERSION >= (0, 12)
+CPU_MOVES_BFLOAT16 = _VERSION >= (0, 11, 2)
 
 # The CPU back end compiles a loop into one kernel only if a turn touches few bytes, and otherwise
 # dispatches each operation of each turn. In older versions "few" is under 1 KiB.

@@ -27,6 +27,12 @@ def implementation(request):
     return request.param
 
 
+@pytest.fixture(params=["slices", "scatter", "callback"])
+def portable(request):
+    """An implementation that a CPU compiles, rather than interprets."""
+    return request.param
+
+
 @pytest.fixture
 def compiles():
     """A list that gains an item for each XLA compilation."""

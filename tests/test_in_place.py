@@ -36,9 +36,9 @@ def test_the_check_catches_a_converted_buffer():
         assert_updates_in_place(step.lower(buffer, 0).compile(), buffer)
 
 
-def test_vmap_is_in_place(implementation):
+def test_vmap_is_in_place(portable):
     buffer, rows = jnp.zeros((4, 2048, 64)), jnp.zeros((4, 8, 64))
-    step = so.jit(jax.vmap(writer(implementation=implementation)))
+    step = so.jit(jax.vmap(writer(implementation=portable)))
     assert_updates_in_place(step.lower(buffer, rows, *[VECTOR] * 3).compile(), buffer)
 
 
@@ -50,9 +50,9 @@ def fill(buffer, rows, **options):
 
 
 @pytest.mark.parametrize("width", [4, 256])
-def test_a_scan_and_its_gradient_copy_nothing(implementation, width):
+def test_a_scan_and_its_gradient_copy_nothing(portable, width):
     buffer, rows = jnp.zeros((8192, width)), jnp.zeros((16, width))
-    run = functools.partial(fill, implementation=implementation)
+    run = functools.partial(fill, implementation=portable)
     forward = so.jit(lambda buffer, rows: (run(buffer, rows), None))
     assert_updates_in_place(forward.lower(buffer, rows).compile(), buffer)
     backward = so.jit(lambda cotangent, rows: jax.vjp(run, cotangent, rows)[1](cotangent))
@@ -70,10 +70,10 @@ def test_the_check_catches_a_copy_in_a_gradient():
     assert "copy" in whole_buffer_operations(backward.lower(buffer, rows).compile(), buffer.size)
 
 
-def test_the_program_does_not_grow_with_the_segments(implementation):
+def test_the_program_does_not_grow_with_the_segments(portable):
     def size(count):
         array, vector = (jax.ShapeDtypeStruct(s, np.int32) for s in ((10**6, 8), (count,)))
-        step = so.jit(writer(implementation=implementation))
+        step = so.jit(writer(implementation=portable))
         return len(step.lower(array, array, *[vector] * 3).as_text())
 
     assert size(100_000) < 1.1 * size(100)

@@ -34,10 +34,8 @@ def write(source: Array, destination: Array, segments: Segments, action: Action)
     source_length, length = len(source), len(destination)
     tiles, masked = _tiles(destination, min(source_length, length), len(n))
 
-    # Where each segment starts at the end of the one before, a tile may run past its segment:
-    # the later ones overwrite the excess. That saves a mask, and the read that it needs.
-    ends = writes + n
-    packed_end = jnp.where((ends[:-1] == writes[1:]).all(), ends[-1], 0)
+    table = jnp.stack([n, reads, writes], axis=1)
+    packed_end = _packed_end(table) if masked and action != "add" else 0
 
     def move(buffer: Array, read: Array, at: Array, tile: int, valid: Array | None = None) -> Array:
         old = _window(buffer, at, tile)
@@ -49,7 +47,7 @@ def write(source: Array, destination: Array, segments: Segments, action: Action)
         return lax.dynamic_update_slice_in_dim(buffer, new, at, 0, allow_negative_indices=False)
 
     def move_segment(i: Array, buffer: Array) -> Array:
-        count, read, at = (_window(x, i, 1)[0] for x in (n, reads, writes))
+        count, read, at = _entry(table, i)
 
         def run(
             carry: tuple[Array, Array], tile: int, last: Array, mask: bool
@@ -79,6 +77,25 @@ def write(source: Array, destination: Array, segments: Segments, action: Action)
 
 def _window(x: Array, start: Array, size: int) -> Array:
     return lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False)
+
+
+def _entry(table: Array, i: Array) -> list[Array]:
+    starts = ((i, np.int32(column)) for column in range(3))
+    return [lax.dynamic_slice(table, s, (1, 1), allow_negative_indices=False)[0, 0] for s in starts]
+
+
+def _packed_end(table: Array) -> Array:
+    """Where the writes end, if each starts at the end of the one before, and otherwise -1.
+
+    Up to there a tile may run past its segment, since later ones overwrite the excess. That saves
+    a mask, and the read that it needs.
+    """
+
+    def follow(i: Array, end: Array) -> Array:
+        count, _, at = _entry(table, i)
+        return jnp.where(at == end, at + count, -1)
+
+    return lax.fori_loop(np.int32(0), np.int32(len(table)), follow, table[0, 2])
 
 
 def _tiles(buffer: Array, longest: int, count: int) -> tuple[list[int], int]:
