@@ -3,7 +3,11 @@
 from stateops._ops.assign import assign, assign_inplace
 from stateops._ops.assign_value import assign_value
 from stateops._ops.forward_mode import forward_mode
-from stateops._ops.sequence_slice import sequence_slice, sequence_slice_inplace
+from stateops._ops.sequence_slice import (
+    sequence_slice,
+    sequence_slice_inplace,
+    which_implementation,
+)
 from stateops._ops.tensor_remap import tensor_remap
 from stateops._ops.variables import assign_variable, read_variable
 from stateops._resources import Resources
@@ -21,4 +25,5 @@ __all__ = [
     "sequence_slice",
     "sequence_slice_inplace",
     "tensor_remap",
+    "which_implementation",
 ]

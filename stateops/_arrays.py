@@ -86,7 +86,12 @@ def cast(host: np.ndarray, dtype: Any, name: str) -> np.ndarray:
             except OverflowError:
                 raise ValueError(f"{name} has an integer that {dtype} can't hold.") from None
             result = wide.astype(dtype)
-            bad = np.isfinite(wide) & ~np.isfinite(result)
+            # Some narrow floats have no infinity or NaN, and saturate instead.
+            floats = jnp.finfo(dtype)
+            huge = np.isfinite(wide) & (
+                abs(wide.real) / (1 + float(floats.eps)) > float(floats.max)
+            )
+            bad = huge | (np.isinf(wide) != np.isinf(result)) | (np.isnan(wide) != np.isnan(result))
     if bad.any():
         fix = "Use a dtype that can."
         if wanted != dtype:
@@ -102,10 +107,8 @@ def as_array(value: Any, name: str, prefer: Any = None) -> Array:
 
     Python numbers and weakly typed arrays take the dtype `prefer` where promotion allows.
     """
-    if isinstance(value, list | tuple) and not is_numbers(list(value)):
-        parts = jax.tree.leaves(value)
-        if any(isinstance(part, Array | np.ndarray | np.generic) for part in parts):
-            value = jnp.asarray(value) if has_tracer(value) else _stack(value, name)
+    if isinstance(value, list | tuple) and any(hasattr(x, "dtype") for x in jax.tree.leaves(value)):
+        return _stack(value, name, prefer)
     if isinstance(value, Array):
         require_alive(value, name)
         if not jax.typeof(value).weak_type:
@@ -118,15 +121,26 @@ def as_array(value: Any, name: str, prefer: Any = None) -> Array:
     host, kind = on_host(value, name)
     dtype: Any = host.dtype
     if host.dtype == object or getattr(value, "weak_type", False):
-        dtype = prefer if _promotes(kind, prefer) else kind
+        dtype = prefer if _promotes(kind if host.size else bool, prefer) else kind
     return jnp.asarray(cast(host, dtype, name))
 
 
-def _stack(value: Any, name: str) -> np.ndarray:
-    try:
-        return np.array(value)
-    except ValueError:
-        raise ValueError(f"{name} has rows of different lengths; it must be rectangular.") from None
+def as_buffer(value: Any, name: str) -> Array:
+    """As `as_array`, but leaves a weakly typed array as it is, so that it can be donated."""
+    if not isinstance(value, Array):
+        return as_array(value, name)
+    require_alive(value, name)
+    return value
+
+
+def _stack(items: Any, name: str, prefer: Any) -> Array:
+    """A list that holds arrays, item by item: converting it whole would wrap the numbers in it."""
+    typed = (x for x in jax.tree.leaves(items) if hasattr(x, "dtype"))
+    prefer = next((x.dtype for x in typed if not getattr(x, "weak_type", False)), prefer)
+    arrays = [as_array(item, f"{name}[{i}]", prefer) for i, item in enumerate(items)]
+    if len({x.shape for x in arrays}) > 1:
+        raise ValueError(f"{name} has rows of different lengths; it must be rectangular.")
+    return jnp.stack(arrays)
 
 
 def _promotes(kind: type | None, dtype: Any) -> bool:

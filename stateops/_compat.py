@@ -1,6 +1,8 @@
 """Every difference between the supported JAX versions, and the only use of `jax._src`."""
 
-from collections.abc import Callable
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -15,6 +17,14 @@ CPU_MOVES_BFLOAT16 = _VERSION >= (0, 11, 2)
 # The CPU back end compiles a loop into one kernel only if a turn touches few bytes, and otherwise
 # dispatches each operation of each turn. In older versions "few" is under 1 KiB.
 CPU_FUSES_WIDE_LOOPS = _VERSION >= (0, 12)
+
+
+@contextlib.contextmanager
+def quiet_triton() -> Iterator[None]:
+    """Hides the warning, from jax 0.11, that Triton is deprecated: our users didn't choose it."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The Pallas Triton backend", DeprecationWarning)
+        yield
 
 
 def def_checkify(primitive: Primitive, checked: Callable[..., Any]) -> None:

@@ -8,13 +8,14 @@ import jax
 from jax import Array
 
 from stateops._placement import Placement, placement_of
+from stateops._tracing import detached
 
 
 def fresh(x: Array) -> Array:
     """A copy of `x` in a buffer of its own, placed as `x` is. A traced value has no buffer."""
     if isinstance(x, jax.core.Tracer):
         return x
-    with jax.core.eval_context():
+    with detached():
         if not x.committed:
             return jax.device_put(x, may_alias=False)
         # `device_put` in jax 0.10 mislabels its copy of a custom layout, which is then misread.

@@ -11,7 +11,7 @@ from jax.experimental.layout import Format, Layout, with_layout_constraint
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
 from stateops import _bits
-from stateops._tracing import is_eager
+from stateops._tracing import detached, is_eager
 
 
 @jax.tree_util.register_static
@@ -49,7 +49,7 @@ def place(x: Array, to: Placement) -> Array:
         if not to.committed or to == Placement():
             return x
         return _bits.exactly(functools.partial(_constrain, to=to))(x)
-    with jax.core.eval_context():
+    with detached():
         x = jnp.asarray(x)  # derivative rules can be handed NumPy arrays
         if to.sharding is not None and x.sharding != to.sharding:
             if (layout := placement_of(x).layout) and not _is_row_major(layout):
@@ -80,6 +80,8 @@ def _constrain(x: Array, to: Placement) -> Array:
             # If these are a narrow float's bits, XLA would otherwise move them as floats.
             x = lax.optimization_barrier(x)
         x = lax.with_sharding_constraint(x, sharding)
+    if sharding is not None and sharding.memory_kind not in (None, "device"):
+        x = jax.device_put(x, sharding)  # a constraint doesn't move data to the host
     if to.layout is None:
         return x
     if sharding is not None:

@@ -77,6 +77,12 @@ class Resources(Mapping[int | str, Array]):
                 "Create it with assign_variable."
             ) from None
 
+    def __contains__(self, resource_id: object) -> bool:
+        try:
+            return super().__contains__(resource_id)
+        except (TypeError, ValueError):
+            return False
+
     def __iter__(self) -> Iterator[int | str]:
         yield from sorted(self._numbered)
         yield from sorted(self._named)

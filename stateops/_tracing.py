@@ -1,5 +1,6 @@
 """What JAX's transformations are doing around a call."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,13 @@ with jax.core.eval_context():
 def is_eager() -> bool:
     """Whether no transformation is active, so that a buffer may be consumed."""
     return get_opaque_trace_state() == _EAGER
+
+
+@contextlib.contextmanager
+def detached() -> Iterator[None]:
+    """Runs operations at once and on their operands' own devices, whatever trace or mesh is set."""
+    with jax.core.eval_context(), jax.set_mesh(None):
+        yield
 
 
 def is_known(x: Any) -> bool:

@@ -13,7 +13,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-from stateops._kernels.choose import KERNELS  # noqa: E402
+from stateops._kernels.choose import IMPLEMENTATIONS  # noqa: E402
 
 
 @pytest.fixture(params=[False, True], ids=["x32", "x64"])
@@ -22,7 +22,7 @@ def x64(request):
         yield request.param
 
 
-@pytest.fixture(params=list(KERNELS))
+@pytest.fixture(params=IMPLEMENTATIONS[:3])
 def implementation(request):
     return request.param
 

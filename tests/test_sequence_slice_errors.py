@@ -112,7 +112,7 @@ def test_a_deleted_destination_is_named():
 
 
 @pytest.mark.parametrize(
-    ("platform", "message"), [("tpu", "only on a CPU"), ("cpu", "can't be exported.*slices")]
+    ("platform", "message"), [("tpu", "doesn't run on tpu"), ("cpu", "can't be exported.*slices")]
 )
 def test_the_callback_says_why_it_cannot_serve(platform, message):
     fun = jax.jit(functools.partial(copy, implementation="callback"))

@@ -14,7 +14,16 @@ from jax import Array
 from jax.experimental.buffer_callback import buffer_callback
 
 from stateops._kernels import slices
-from stateops._kernels.segments import Action, Segments, fold
+from stateops._kernels.case import Case
+from stateops._kernels.segments import Action, Segments, flat
+
+
+def obstacle(case: Case) -> str | None:
+    """Why the callback can't serve `case`, if it can't."""
+    bits = jax.dtypes.itemsize_bits(case.dtype)
+    if math.prod(case.inner) * bits % 8 or bits == 6:
+        return "its rows aren't whole bytes"
+    return None
 
 
 def write(source: Array, destination: Array, segments: Segments, action: Action) -> Array:
@@ -23,9 +32,7 @@ def write(source: Array, destination: Array, segments: Segments, action: Action)
     if action == "add" and bits < 8:
         # NumPy can't read packed numbers. The sum's own dtype is wide, so XLA doesn't convert it.
         return slices.write(source, destination, segments, action)
-    reads = fold(segments.source_offset, source)
-    writes = fold(segments.destination_offset, destination)
-    table = jnp.stack([segments.n.ravel(), reads, writes])
+    table = jnp.stack(flat(source, destination, segments))
     width = math.prod(destination.shape[segments.axis + 1 :])
     run = functools.partial(_RUN[action], width if action == "add" else width * bits // 8)
     like = jax.ShapeDtypeStruct(destination.shape, destination.dtype)

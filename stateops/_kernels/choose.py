@@ -1,73 +1,114 @@
 """Which implementation serves a ragged copy."""
 
-import dataclasses
-import math
-from collections.abc import Sequence
-from typing import Any
+import functools
+import importlib
+from types import ModuleType
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from stateops import _bits, _compat
 from stateops._arrays import nbytes
-from stateops._kernels import callback, scatter, slices
-from stateops._kernels.segments import MAX_INDEX, Action, Kernel, Segments, total_rows
+from stateops._kernels import scatter
+from stateops._kernels.case import Case
+from stateops._kernels.segments import MAX_INDEX, Action, Kernel, Segments
 
-KERNELS: dict[str, Kernel] = {
-    "slices": slices.write,
-    "scatter": scatter.write,
-    "callback": callback.write,
-}
+# The Pallas kernels, with the platform of each. On a CPU they run in the interpreter.
+PALLAS = {"mosaic_gpu": "cuda", "triton": "cuda", "mosaic_tpu": "tpu"}
+IMPLEMENTATIONS = ("slices", "scatter", "callback", *PALLAS)
 
+# The chips for which the TPU kernel's rule on layouts has been checked against the compiler.
+_CHECKED_TPUS = ("TPU v5 lite", "TPU v5e", "TPU v6 lite", "TPU v6e")
 # Converting this much takes less time than calling back into Python.
 _CHEAP_TO_CONVERT_BYTES = 32 << 10
 
 
-@dataclasses.dataclass(frozen=True)
-class Target:
-    """What a program is being compiled for."""
+class Choice(NamedTuple):
+    """An implementation of `sequence_slice`, and why a call gets it."""
 
-    is_cpu: bool
-    partitioned: bool  # XLA will spread the operation over several devices
-    exported: bool
+    name: str
+    reason: str
 
 
-def choose(name: str | None, target: Target, arrays: Sequence[Any], axis: int) -> Kernel:
-    """The implementation `name`, or the best for `None`, for these source and destination types."""
-    dtype = arrays[0].dtype
-    converted = target.is_cpu and _cpu_converts(dtype)
-    foldable = all(total_rows(x.shape, axis) <= MAX_INDEX for x in arrays)
-    row_bits = math.prod(arrays[0].shape[axis + 1 :]) * jax.dtypes.itemsize_bits(dtype)
-    whole_bytes = row_bits % 8 == 0 and not dtype.name.startswith("float6")
-    if name is None:
-        if not target.is_cpu or target.partitioned or not foldable:
-            name = "scatter"
-        elif converted and whole_bytes and max(map(nbytes, arrays)) > _CHEAP_TO_CONVERT_BYTES:
-            name = "callback"
-        else:
-            name = "slices"
-    if obstacle := _obstacle(name, target, foldable, whole_bytes):
-        raise ValueError(
-            f'sequence_slice can\'t use implementation="{name}" on {dtype}: {obstacle}'
-        )
-    return _on_bits(KERNELS[name]) if converted and name != "callback" else KERNELS[name]
+def choose(case: Case) -> Choice:
+    """The first implementation in the platform's order that can serve `case`, and should."""
+    order = {
+        "cpu": ["callback", "slices"],
+        "cuda": ["mosaic_gpu", "triton"],
+        "tpu": ["mosaic_tpu", "slices"],
+    }
+    passed = []
+    for name in [*order.get(case.target.platform, []), "scatter"]:
+        why = _drawback(name, case) or obstacle(name, case)
+        if why is None:
+            break
+        passed.append(f'Not "{name}": {why}.')
+    return Choice(name, " ".join([f"The first that fits on {case.target.platform}.", *passed]))
 
 
-def _obstacle(name: str, target: Target, foldable: bool, whole_bytes: bool) -> str | None:
-    if name != "scatter" and not foldable:
-        return 'the batch has 2**31 rows or more. Pass implementation="scatter".'
-    if name != "callback":
-        return None
-    if not target.is_cpu:
-        return 'it runs only on a CPU. Pass implementation="scatter".'
-    if target.partitioned:
-        return 'it would gather sharded arrays. Pass implementation="scatter", or use shard_map.'
-    if not whole_bytes:
-        return 'its rows aren\'t whole bytes. Pass implementation="slices".'
-    if target.exported:
-        return 'a host callback can\'t be exported. Pass implementation="slices".'
+def _drawback(name: str, case: Case) -> str | None:
+    """Why an implementation isn't picked, though it may be asked for by name."""
+    target, size = case.target, max(nbytes(case.source), nbytes(case.destination))
+    if name in ("slices", "callback") and target.partitioned:
+        return "it would gather sharded arrays"
+    if name == "callback" and not _cpu_converts(case.dtype):
+        return f"XLA moves {case.dtype} as it is"
+    if name == "callback" and size <= _CHEAP_TO_CONVERT_BYTES:
+        return "the arrays are small enough to convert"
+    if name in PALLAS and target.exported:
+        return "an exported program may run on other hardware"
+    if name == "mosaic_tpu" and target.kind not in _CHECKED_TPUS:
+        return f"it hasn't been checked for {target.kind}"
+    if name == "mosaic_tpu" and len(case.inner) == 1 and case.source.size > case.destination.size:
+        tile = 32 // case.dtype.itemsize
+        if case.source.shape[case.axis] % tile:
+            return f"it would copy the source, to pad it to a multiple of {tile} rows"
     return None
+
+
+def obstacle(name: str, case: Case) -> str | None:
+    """Why the implementation `name` can't serve `case`, if it can't."""
+    target = case.target
+    if name != "scatter" and case.rows > MAX_INDEX:
+        return "the batch has 2**31 rows or more"
+    if name in ("slices", "scatter"):
+        return None
+    if target.platform not in ("cpu", PALLAS.get(name)):
+        return f"it doesn't run on {target.platform}"
+    if target.partitioned:
+        return "it would gather sharded arrays, unless called inside shard_map"
+    try:
+        return _module(name).obstacle(case)
+    except ImportError as error:
+        return f"this jax can't import it ({error})"
+
+
+def kernel_for(name: str | None, case: Case) -> Kernel:
+    """The implementation `name`, or the one chosen for `None`, ready to trace."""
+    name = name or choose(case).name
+    why = obstacle(name, case)
+    if name == "callback" and case.target.exported and not why:
+        # No fallback here: every other way takes a pass over the buffer, so it must be asked for.
+        why = 'a host callback can\'t be exported, as "slices" can'
+    if why:
+        raise ValueError(
+            f'sequence_slice can\'t use implementation="{name}": {why}. '
+            'implementation="scatter" serves every input.'
+        )
+    on_cpu, kernel = case.target.platform == "cpu", _module(name).write
+    if name == "slices":
+        kernel = functools.partial(kernel, on_cpu=on_cpu)
+    if name in PALLAS:
+        kernel = functools.partial(_sum_by_scatter, functools.partial(kernel, interpret=on_cpu))
+    if on_cpu and name != "callback" and _cpu_converts(case.dtype):
+        kernel = functools.partial(_on_bits, kernel)
+    return kernel
+
+
+def _module(name: str) -> ModuleType:
+    # Imported on demand: Pallas is slow to import, and a later jax may lack one of its back ends.
+    return importlib.import_module(f"stateops._kernels.{name}")
 
 
 def _cpu_converts(dtype: Any) -> bool:
@@ -77,13 +118,18 @@ def _cpu_converts(dtype: Any) -> bool:
     return dtype.name.startswith(("float8", "float4", "int4", "uint4"))
 
 
-def _on_bits(kernel: Kernel) -> Kernel:
+def _sum_by_scatter(
+    kernel: Kernel, source: Array, destination: Array, segments: Segments, action: Action
+) -> Array:
+    """Leaves sums to XLA: blocks that add to one row would race."""
+    return (scatter.write if action == "add" else kernel)(source, destination, segments, action)
+
+
+def _on_bits(
+    kernel: Kernel, source: Array, destination: Array, segments: Segments, action: Action
+) -> Array:
     """Makes `kernel` exact for a converted dtype, for the price of a pass over the arrays."""
-
-    def write(source: Array, destination: Array, segments: Segments, action: Action) -> Array:
-        if action == "add":
-            return kernel(source, destination, segments, action)
-        bits = (_bits.view(x, _bits.carrier(x.dtype)) for x in (source, destination))
-        return _bits.view(kernel(next(bits), next(bits), segments, action), destination.dtype)
-
-    return write
+    if action == "add":
+        return kernel(source, destination, segments, action)
+    bits = (_bits.view(x, _bits.carrier(x.dtype)) for x in (source, destination))
+    return _bits.view(kernel(next(bits), next(bits), segments, action), destination.dtype)

@@ -10,27 +10,42 @@ from jax import Array, lax
 from jax.interpreters import mlir
 from jax.sharding import AxisType, NamedSharding
 
-from stateops._kernels.choose import Target, choose
+from stateops import _compat
+from stateops._kernels.case import Case, Target
+from stateops._kernels.choose import kernel_for
 from stateops._kernels.segments import Kernel, Segments
 
+_NEED_X64 = ("int64", "uint64", "float64", "complex128")
 
-def run_copy(kernel: Kernel, source: Array, destination: Array, *segments: Array) -> list[Array]:
+
+def run_copy(kernel: Kernel, source: Array, destination: Array, *indices: Array) -> list[Array]:
     """The ragged copy."""
-    return [kernel(source, destination, Segments(*segments), "copy")]
+    segments = Segments(*indices)
+    if not (source.size and destination.size):
+        return [destination]
+    source = source.reshape(_with_rows_like(source, destination, segments))
+    return [kernel(source, destination, segments, "copy")]
 
 
 def run_take(kernel: Kernel, cotangent: Array, *indices: Array, source: Any) -> list[Array]:
     """Its transpose: the cotangents of a source of type `source`, and of the destination."""
     segments = Segments(*indices)
+    if not (source.size and cotangent.size):
+        return [jnp.zeros(source.shape, source.dtype), cotangent]
     # Narrow floats are summed in float32: in bfloat16, 256 + 1 is 256.
     dtype = np.float32 if source.dtype.itemsize < 4 else source.dtype
-    taken = kernel(cotangent, jnp.zeros(source.shape, dtype), segments.reversed(), "add")
+    zeros = jnp.zeros(_with_rows_like(source, cotangent, segments), dtype)
+    taken = kernel(cotangent, zeros, segments.reversed(), "add")
     # XLA copies the whole cotangent unless it knows that the read comes before the write. So the
     # lengths depend on what was read, through a test that never holds and that XLA can't fold.
     probe = taken[(..., *(0,) * (taken.ndim - segments.axis), None)].real
     n = jnp.where((probe < 0) & (probe > 0), 0, segments.n)
     rest = kernel(taken, cotangent, segments._replace(n=n), "zero")
-    return [taken.astype(source.dtype), rest]
+    return [taken.astype(source.dtype).reshape(source.shape), rest]
+
+
+def _with_rows_like(x: Any, other: Any, segments: Segments) -> tuple[int, ...]:
+    return x.shape[: segments.axis + 1] + other.shape[segments.axis + 1 :]
 
 
 def _is_partitioned(context: Any) -> bool:
@@ -42,7 +57,7 @@ def _is_partitioned(context: Any) -> bool:
 
 def lower(
     run: Callable[..., list[Array]],
-    is_cpu: bool,
+    platform: str,
     ctx: Any,
     *operands: Any,
     implementation: str | None,
@@ -50,17 +65,18 @@ def lower(
 ) -> Any:
     """The lowering rule that emits `run` with the kernel that suits the target."""
     module = ctx.module_context
-    target = Target(
-        is_cpu, _is_partitioned(module.axis_context), module.lowering_parameters.for_export
-    )
-    arrays = [*ctx.avals_in[:-3], *params.values()]
-    kernel = choose(implementation, target, arrays, ctx.avals_in[-1].ndim - 1)
+    partitioned = _is_partitioned(module.axis_context)
+    target = Target(platform, partitioned, module.lowering_parameters.for_export)
+    source, destination = params.get("source", ctx.avals_in[0]), ctx.avals_in[-4]
+    kernel = kernel_for(implementation, Case(target, source, destination, ctx.avals_in[-1].shape))
 
     # The kernels see plain arrays, with explicit mesh axes left to XLA to partition.
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty:
         mesh = next((a.sharding.mesh for a in ctx.avals_in if not a.sharding.mesh.empty), mesh)
-    automatic = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
+    automatic = mesh
+    if mesh.explicit_axes:
+        automatic = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
 
     def plain(*args: Array) -> list[Array]:
         results = run(kernel, *args, **params)
@@ -69,7 +85,9 @@ def lower(
         shardings = [NamedSharding(automatic, aval.sharding.spec) for aval in ctx.avals_out]
         return lax.with_sharding_constraint(results, shardings)
 
-    with jax.sharding.use_abstract_mesh(automatic):
+    # The Mosaic back ends expect 32-bit indices, even in a program with x64 on.
+    x64 = jax.enable_x64(destination.dtype.name in _NEED_X64)
+    with jax.sharding.use_abstract_mesh(automatic), x64, _compat.quiet_triton():
         avals = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
         inner = ctx.replace(avals_in=avals)
         results = mlir.lower_fun(plain)(inner, *operands)

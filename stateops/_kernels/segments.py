@@ -45,13 +45,13 @@ class Kernel(Protocol):
         """
 
 
-def total_rows(shape: tuple[int, ...], axis: int) -> int:
-    """The rows of an array over its whole batch."""
-    return math.prod(shape[: axis + 1])
+def flat(source: Array, destination: Array, segments: Segments) -> Segments:
+    """The segments of the whole batch as vectors, for arrays whose batch is folded into rows."""
 
+    def fold(offset: Array, x: Array) -> Array:
+        batch, rows = x.shape[: segments.axis], x.shape[segments.axis]
+        first = jnp.arange(math.prod(batch), dtype=jnp.int32) * rows
+        return (offset + first.reshape(*batch, 1)).ravel()
 
-def fold(offset: Array, x: Array) -> Array:
-    """Turns offsets into each batch element of `x` into flat offsets into all of its rows."""
-    axis = offset.ndim - 1
-    first = jnp.arange(math.prod(x.shape[:axis]), dtype=jnp.int32) * x.shape[axis]
-    return (offset + first.reshape(*x.shape[:axis], 1)).ravel()
+    n, reads, writes = segments
+    return Segments(n.ravel(), fold(reads, source), fold(writes, destination))

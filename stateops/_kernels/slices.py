@@ -1,13 +1,15 @@
 """The ragged copy as loops of `dynamic_update_slice`, tuned for the CPU."""
 
+import functools
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from stateops import _bits, _compat
-from stateops._kernels.segments import MAX_INDEX, Action, Segments, fold
+from stateops._kernels.segments import MAX_INDEX, Action, Segments, flat
 
 # LLVM unrolls a copy of fewer elements than this into scalar moves, instead of vectorising it.
 _VECTOR = 128
@@ -15,73 +17,100 @@ _LARGE_TILE_BYTES = (256 << 10, 32 << 10)
 # The largest tile whose loops the older CPU back ends still compile into one kernel.
 _FUSED_TILE_BYTES = 128
 
+_Carry = tuple[Array, Array]  # the rows of a segment that are done, and the destination
+_slice = functools.partial(lax.dynamic_slice, allow_negative_indices=False)
+_update = functools.partial(lax.dynamic_update_slice, allow_negative_indices=False)
 
-def write(source: Array, destination: Array, segments: Segments, action: Action) -> Array:
+
+def write(
+    source: Array, destination: Array, segments: Segments, action: Action, on_cpu: bool = True
+) -> Array:
     """Moves each segment in tiles of falling size. See `Kernel`."""
-    shape = destination.shape
-    width = math.prod(shape[segments.axis + 1 :])
-    n = segments.n.ravel()
-    reads = fold(segments.source_offset, source)
-    writes = fold(segments.destination_offset, destination)
+    if not on_cpu:
+        # A TPU stores many shapes in another order than row-major, where a reshape is a copy.
+        return _walk(
+            source,
+            destination,
+            segments,
+            action,
+            *_accelerator_tiles(source, destination, segments),
+        )
+    width = math.prod(destination.shape[segments.axis + 1 :])
+    segments, view = flat(source, destination, segments), [-1, width]
+    if width < _VECTOR and max(source.size, destination.size) <= MAX_INDEX:
+        # Narrow rows are moved as runs of elements, so that a tile is one long inner loop.
+        segments, view = Segments(*(x * width for x in segments)), [-1]
+    source, buffer = source.reshape(view), destination.reshape(view)
+    tiles = _cpu_tiles(buffer, min(len(source), len(buffer)), len(segments.n))
+    return _walk(source, buffer, segments, action, *tiles).reshape(destination.shape)
 
-    # Narrow rows are moved as runs of elements, so that a tile is one long inner loop.
-    by_element = width < _VECTOR and max(source.size, destination.size) <= MAX_INDEX
-    if by_element:
-        n, reads, writes = n * width, reads * width, writes * width
-    view = (-1,) if by_element else (-1, width)
-    destination = destination.reshape(view)
-    source = source.reshape(view)
-    source_length, length = len(source), len(destination)
-    tiles, masked = _tiles(destination, min(source_length, length), len(n))
 
-    table = jnp.stack([n, reads, writes], axis=1)
-    packed_end = _packed_end(table) if masked and action != "add" else 0
-
-    def move(buffer: Array, read: Array, at: Array, tile: int, valid: Array | None = None) -> Array:
-        old = _window(buffer, at, tile)
-        new = jnp.zeros_like(old) if action == "zero" else _window(source, read, tile)
-        if action == "add":
-            new = old + new.astype(old.dtype)
-        if valid is not None:
-            new = _bits.select(lax.broadcasted_iota(np.int32, old.shape, 0) < valid, new, old)
-        return lax.dynamic_update_slice_in_dim(buffer, new, at, 0, allow_negative_indices=False)
+def _walk(
+    source: Array,
+    destination: Array,
+    segments: Segments,
+    action: Action,
+    tiles: list[int],
+    masked: int,
+) -> Array:
+    """Moves whole `tiles`, largest first and ending with 1, and a `masked` one before that last."""
+    axis = segments.axis
+    table = jnp.stack([x.ravel() for x in segments], axis=1)
+    packed_end = _packed_end(table) if masked and action != "add" and not axis else 0
 
     def move_segment(i: Array, buffer: Array) -> Array:
         count, read, at = _entry(table, i)
+        # A shared batch axis has size 1, so there XLA clamps the index to 0.
+        element = jnp.unravel_index(i, segments.n.shape)[:-1] if axis else ()
 
-        def run(
-            carry: tuple[Array, Array], tile: int, last: Array, mask: bool
-        ) -> tuple[Array, Array]:
-            def turn(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        def corner(row: Array) -> list[Any]:
+            return [
+                *(x.astype(np.int32) for x in element),
+                row,
+                *[np.int32(0)] * (buffer.ndim - axis - 1),
+            ]
+
+        def run(carry: _Carry, tile: int, last: Array, mask: bool = False) -> _Carry:
+            shape = (1,) * axis + (tile, *buffer.shape[axis + 1 :])
+
+            def turn(carry: _Carry) -> _Carry:
                 done, buffer = carry
-                valid = count - done if mask else None
-                return done + tile, move(buffer, read + done, at + done, tile, valid)
+                old = _slice(buffer, corner(at + done), shape)
+                new = (
+                    jnp.zeros_like(old)
+                    if action == "zero"
+                    else _slice(source, corner(read + done), shape)
+                )
+                if action == "add":
+                    new = old + new.astype(old.dtype)
+                if mask:
+                    new = _bits.select(
+                        lax.broadcasted_iota(np.int32, shape, axis) < count - done, new, old
+                    )
+                return done + tile, _update(buffer, new, corner(at + done))
 
             return lax.while_loop(lambda carry: carry[0] <= last, turn, carry)
+
+        def last_that_fits(tile: int, end: Any) -> Array:
+            # XLA shifts a window that overruns, so the ends of the arrays go one by one.
+            return jnp.minimum(count - 1, jnp.minimum(source.shape[axis] - read, end - at) - tile)
 
         carry = jnp.int32(0), buffer
         for tile in tiles:
             last = count - tile
             if tile == masked and action != "add":
-                slack = jnp.minimum(source_length - read, packed_end - at)
-                last = jnp.maximum(last, jnp.minimum(count - 1, slack - tile))
+                last = jnp.maximum(last, last_that_fits(tile, packed_end))
             if tile == 1 and masked:
-                # XLA shifts a window that overruns, so the ends of the arrays go one by one.
-                room = jnp.minimum(source_length - read, length - at)
-                carry = run(carry, masked, jnp.minimum(count - 1, room - masked), mask=True)
-            carry = run(carry, tile, last, mask=False)
+                carry = run(carry, masked, last_that_fits(masked, buffer.shape[axis]), mask=True)
+            carry = run(carry, tile, last)
         return carry[1]
 
-    return lax.fori_loop(np.int32(0), np.int32(len(n)), move_segment, destination).reshape(shape)
-
-
-def _window(x: Array, start: Array, size: int) -> Array:
-    return lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False)
+    return lax.fori_loop(np.int32(0), np.int32(len(table)), move_segment, destination)
 
 
 def _entry(table: Array, i: Array) -> list[Array]:
-    starts = ((i, np.int32(column)) for column in range(3))
-    return [lax.dynamic_slice(table, s, (1, 1), allow_negative_indices=False)[0, 0] for s in starts]
+    starts = ((i.astype(np.int32), np.int32(column)) for column in range(3))
+    return [_slice(table, s, (1, 1))[0, 0] for s in starts]
 
 
 def _packed_end(table: Array) -> Array:
@@ -98,7 +127,7 @@ def _packed_end(table: Array) -> Array:
     return lax.fori_loop(np.int32(0), np.int32(len(table)), follow, table[0, 2])
 
 
-def _tiles(buffer: Array, longest: int, count: int) -> tuple[list[int], int]:
+def _cpu_tiles(buffer: Array, longest: int, count: int) -> tuple[list[int], int]:
     """The whole tiles, largest first, and the masked tile for what they leave (0 for none)."""
     unit = math.prod(buffer.shape[1:]) * buffer.dtype.itemsize
     # A loop for a tile that few segments can fill costs more than it saves.
@@ -110,3 +139,14 @@ def _tiles(buffer: Array, longest: int, count: int) -> tuple[list[int], int]:
     elif buffer.ndim == 1:
         sizes |= {_FUSED_TILE_BYTES // unit, *([1024] if large else [])}
     return sorted((size for size in sizes if 1 <= size <= longest), reverse=True), masked
+
+
+def _accelerator_tiles(
+    source: Array, destination: Array, segments: Segments
+) -> tuple[list[int], int]:
+    """As `_cpu_tiles`. A turn costs more than its bytes here, so a usual segment is one tile."""
+    axis = segments.axis
+    longest = min(source.shape[axis], destination.shape[axis])
+    row = math.prod(destination.shape[axis + 1 :]) * destination.dtype.itemsize
+    tile = min(longest, _LARGE_TILE_BYTES[0] // row, max(8, 2 * longest // segments.n.shape[-1]))
+    return ([tile, 1], tile) if tile > 1 else ([1], 0)

@@ -6,11 +6,11 @@ import jax
 from jax import Array
 from jax.tree_util import keystr
 
-from stateops._arrays import as_array, conform, is_numbers
+from stateops._arrays import as_buffer, conform, is_numbers
 from stateops._ops.forward_mode import with_vjp
 from stateops._ownership import fresh, unshared, updater
 from stateops._placement import place, placement_of
-from stateops._tracing import is_eager, vary_like
+from stateops._tracing import detached, is_eager, vary_like
 
 
 def assign(lhs: Any, rhs: Any) -> Any:
@@ -54,16 +54,19 @@ def assign_inplace(lhs: Any, rhs: Any) -> Any:
         groups.setdefault(mesh or frozenset(x.devices()), []).append(i)
     for group in groups.values():
         refill = updater(_second, tuple(placements[i] for i in group), donate=True)
-        for i, x in zip(
-            group, refill([old[i] for i in group], [new[i] for i in group]), strict=True
-        ):
+        with detached():
+            refilled = refill([old[i] for i in group], [new[i] for i in group])
+        for i, x in zip(group, refilled, strict=True):
             new[i] = x
     return tree.unflatten(new)
 
 
 def overwrite(old: Array, new: Array) -> Array:
     """`assign` for one checked pair, under a transformation."""
-    return _assign(old, vary_like(place(new, placement_of(old)), old))
+    # Inside `shard_map`, the sharding of an array from outside means nothing.
+    if isinstance(old, jax.core.Tracer) or not jax.sharding.get_abstract_mesh().manual_axes:
+        new = place(new, placement_of(old))
+    return _assign(old, vary_like(new, old))
 
 
 def _second(old: Any, new: Any) -> Any:
@@ -86,7 +89,7 @@ def _pair(lhs: Any, rhs: Any) -> tuple[list[Array], list[Array], Any]:
         if not isinstance(value, list | tuple) and not jax.tree_util.all_leaves([value]):
             raise _structure_error(lhs, rhs)
         at = keystr(path)
-        old.append(as_array(leaf, f"lhs{at}"))
+        old.append(as_buffer(leaf, f"lhs{at}"))
         new.append(conform(value, old[-1], f"rhs{at}", f"lhs{at}"))
     return old, new, tree
 

@@ -41,7 +41,7 @@ def assign_value(shape: int | Sequence[int], values: Any, dtype: DTypeLike | Non
     sizes = _sizes(shape)
     array: Any
     if has_tracer(values):
-        array = as_array(values, "values", None if dtype is None else np.dtype(dtype))
+        array = as_array(values, "values")
         kind = kind_of(array.dtype)
     else:
         array, kind = on_host(values, "values")

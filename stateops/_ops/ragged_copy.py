@@ -120,8 +120,9 @@ def _register(primitive: Primitive, run: Callable[..., list[Array]]) -> None:
 
     primitive.def_impl(impl)
     ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive)
-    mlir.register_lowering(primitive, functools.partial(lower, run, False))
-    mlir.register_lowering(primitive, functools.partial(lower, run, True), platform="cpu")
+    mlir.register_lowering(primitive, functools.partial(lower, run, "this accelerator"))
+    for platform in ("cpu", "cuda", "tpu"):
+        mlir.register_lowering(primitive, functools.partial(lower, run, platform), platform)
 
 
 _register(copy_p, run_copy)

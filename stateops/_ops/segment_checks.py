@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.experimental import checkify
 
-from stateops._arrays import describe, has_tracer, kind_of, on_host
+from stateops._arrays import as_array, describe, has_tracer, kind_of, on_host
 from stateops._kernels.segments import MAX_INDEX, Segments
 from stateops._ops.report import report
 from stateops._tracing import is_known, vary_like
@@ -32,23 +32,30 @@ def read_indices(*vectors: Any) -> tuple[Any, ...]:
     """The three vectors with one length: in NumPy, and exact, wherever their values are known."""
     result = []
     for name, vector in zip(Segments._fields, vectors, strict=True):
-        if has_tracer(vector) or not is_known(vector):
-            vector = jnp.asarray(vector)
-            kind = kind_of(vector.dtype)
-        else:
-            vector, kind = on_host(vector, name)
-        if kind is not int and vector.size:
-            got = f"{kind.__name__}s" if kind else describe(vector)
-            raise TypeError(f"{name} must hold integers; got {got}.")
-        if vector.ndim > 1:
-            raise ValueError(f"{name} must be a vector or a scalar; got shape {vector.shape}.")
-        result.append(vector.reshape(-1))
+        if isinstance(vector, list | tuple) and has_tracer(vector):
+            # Item by item: converting the list whole would wrap the numbers in it.
+            vector = jnp.concatenate([saturate(_read(name, item)) for item in vector])
+        result.append(_read(name, vector))
     if len({len(vector) for vector in result}) > 1:
         got = ", ".join(
             f"{len(v)} in {name}" for name, v in zip(Segments._fields, result, strict=True)
         )
         raise ValueError(f"The three index vectors need one entry for each segment; got {got}.")
     return tuple(result)
+
+
+def _read(name: str, vector: Any) -> Any:
+    if has_tracer(vector) or not is_known(vector):
+        vector = as_array(vector, name)
+        kind = kind_of(vector.dtype)
+    else:
+        vector, kind = on_host(vector, name)
+    if kind is not int and vector.size:
+        got = f"{kind.__name__}s" if kind else describe(vector)
+        raise TypeError(f"{name} must hold integers; got {got}.")
+    if vector.ndim > 1:
+        raise ValueError(f"{name} must be a vector or a scalar; got shape {vector.shape}.")
+    return vector.reshape(-1) if vector.size else np.zeros(0, np.int32)
 
 
 def saturate(vector: Any) -> Any:

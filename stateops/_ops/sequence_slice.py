@@ -4,12 +4,14 @@ import dataclasses
 import math
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from stateops._arrays import as_array, describe, kind_of
-from stateops._kernels.choose import KERNELS
+from stateops._arrays import as_array, as_buffer, describe, kind_of
+from stateops._kernels.case import Case, target_of
+from stateops._kernels.choose import IMPLEMENTATIONS, Choice, choose
 from stateops._kernels.segments import MAX_INDEX
 from stateops._ops.ragged_copy import ragged_copy
 from stateops._ops.segment_checks import raise_if_bad, read_indices, saturate, valid_segments
@@ -48,8 +50,8 @@ def sequence_slice(
             raises if the indices are known; if they are traced, it leaves bad rows out and
             `checkify` reports them. `"drop"` always leaves them out. `"raise"` also raises at run
             time, through a host callback, which in a donating step costs the state.
-        implementation: `"slices"`, `"scatter"` or `"callback"`. `None` picks by platform, sharding,
-            shape and dtype.
+        implementation: `"slices"`, `"scatter"`, `"callback"`, `"triton"`, `"mosaic_gpu"` or
+            `"mosaic_tpu"`. `None` picks one, and `which_implementation` tells which.
 
     Returns:
         An array like `destination`; called eagerly, in a fresh buffer.
@@ -82,6 +84,28 @@ def sequence_slice_inplace(
     return _call(source, destination, indices, _Copy(zero_unused, mode, implementation), True)
 
 
+def which_implementation(source: Any, destination: Any, n: Any = 1) -> Choice:
+    """Says which implementation `sequence_slice` picks for these arguments, and why.
+
+    Args:
+        source: As for `sequence_slice`, or a `jax.ShapeDtypeStruct`. Nothing is read.
+        destination: The same. Its sharding, or else the default device, is what is compiled for.
+        n: The lengths, of which only the number matters.
+
+    Returns:
+        A named tuple of the `name` and the `reason`.
+    """
+
+    def array(x: Any, name: str, prefer: Any = None) -> Any:
+        return x if isinstance(x, jax.ShapeDtypeStruct) else as_array(x, name, prefer)
+
+    destination = array(destination, "destination")
+    source = array(source, "source", destination.dtype)
+    _check_arrays(source, destination)
+    count = math.prod(n.shape) if hasattr(n, "shape") else np.size(n)
+    return choose(Case(target_of(source, destination), source, destination, (count,)))
+
+
 @dataclasses.dataclass(frozen=True)
 class _Copy:
     """The traceable part of the operator. Equal options share one compilation."""
@@ -95,27 +119,25 @@ class _Copy:
     def __post_init__(self) -> None:
         if self.mode not in (None, "drop", "raise"):
             raise ValueError(f'mode must be None, "drop" or "raise"; got {self.mode!r}.')
-        if self.implementation not in (None, *KERNELS):
+        if self.implementation not in (None, *IMPLEMENTATIONS):
             raise ValueError(
-                f"implementation must be None or one of {list(KERNELS)}; "
+                f"implementation must be None or one of {list(IMPLEMENTATIONS)}; "
                 f"got {self.implementation!r}."
             )
 
     def __call__(self, destinations: list[Array], source: Array, *indices: Array) -> list[Array]:
-        (destination,) = destinations
+        destination = as_array(destinations[0], "destination")
         if self.zero_unused:
             destination = jnp.zeros_like(destination)
         if not len(indices[0]):
             return [destination]
         segments = valid_segments((len(source), len(destination)), self.mode, *indices)
-        if not source.size or not destination.size:
-            return [destination]
-        operands = source.reshape(len(source), *destination.shape[1:]), destination, *segments
+        operands = source, destination, *segments
         return [ragged_copy(self.implementation, *(vary_like(x, *operands) for x in operands))]
 
 
 def _call(source: Any, destination: Any, indices: Any, copy: _Copy, donate: bool) -> Array:
-    destination = as_array(destination, "destination")
+    destination = as_buffer(destination, "destination")
     source = as_array(source, "source", destination.dtype)
     _check_arrays(source, destination)
     indices = read_indices(*indices)
@@ -138,7 +160,7 @@ def _check_arrays(source: Array, destination: Array) -> None:
         raise ValueError(f"{both}, but each needs an axis of rows.")
     if math.prod(source.shape[1:]) != math.prod(destination.shape[1:]):
         raise ValueError(f"{both}, but their rows must have the same number of elements.")
-    if max(len(source), len(destination)) >= MAX_INDEX:
+    if max(source.shape[0], destination.shape[0]) >= MAX_INDEX:
         raise ValueError(f"{both}, but each must have fewer than 2**31 - 1 rows. Use wider rows.")
     if source.dtype != destination.dtype:
         raise TypeError(f"{both}, but the dtypes must match. Cast source with .astype().")

@@ -40,8 +40,7 @@ def assign_variable(resources: Resources, resource_id: Any, value: Any) -> Resou
         hits = _hits(resources, key)
         first = next(iter(hits))
         new = conform(value, resources[first], "value", f"variable {first}")
-        chosen = {k: _bits.select(hit, new, resources[k]) for k, hit in hits.items()}
-        return replaced(resources, {k: overwrite(resources[k], x) for k, x in chosen.items()})
+        return replaced(resources, {k: _select(hit, new, resources[k]) for k, hit in hits.items()})
     old = resources.get(key)
     new = as_array(value, "value", getattr(old, "dtype", None))
     if not is_eager():
@@ -75,7 +74,7 @@ def read_variable(resources: Resources, resource_id: Any, dtype: DTypeLike | Non
         inexact = jnp.issubdtype(like.dtype, jnp.inexact)
         value = jnp.full_like(like, np.nan) if inexact else jnp.zeros_like(like)
         for k, hit in hits.items():
-            value = _bits.select(hit, resources[k], value)
+            value = _select(hit, resources[k], value)
     if dtype is not None:
         wanted = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
         if value.dtype != wanted:
@@ -114,6 +113,10 @@ def _hits(resources: Resources, traced_id: Array) -> dict[int, Array]:
             )
     (traced_id,) = report(functools.partial(_check_id, keys), traced_id)
     return {key: _equals(traced_id, key) for key in keys}
+
+
+def _select(hit: Array, new: Array, old: Array) -> Array:
+    return _bits.select(hit, overwrite(old, new), old)
 
 
 def _equals(traced_id: Array, key: int) -> Array:

@@ -73,24 +73,26 @@ class Step(Generic[State, Args, Output]):
         self._name = name = getattr(getattr(fun, "func", fun), "__name__", type(fun).__name__)
         self._options = options
         self._donated = _with_state_donated(fun, options)
-        self._programs = _Programs(functools.partial(self._build, flat=True))
-        self._staged = _Programs(functools.partial(self._build, flat=False))
+        self._programs = _Programs(functools.partial(self._build, flat=True, grows=True))
+        self._growing = _Programs(functools.partial(self._build, flat=False, grows=True))
+        self._steady = _Programs(functools.partial(self._build, flat=False, grows=False))
         # What traces have found in the step: the arrays it closes over, by id, and their home.
         self._captured: dict[int, Array] = {}
         self._home: Any = None
 
         @_looks_like(fun, name)
-        def checked(state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        def checked(state: Any, /, *args: Any, **kwargs: Any) -> structure.Matched:
             before = jax.tree.flatten_with_path(state)  # first, since `fun` may mutate `state`
             return structure.match(name, before, fun(state, *args, **kwargs))
 
-        # Every program shares this one trace of `fun`.
+        @_looks_like(fun, name)
+        def nested(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+            return structure.rebuild(*self._checked(*args, **kwargs))
+
+        # Every program shares this one trace of `fun`. Inlining it would lose its source lines.
         static = {k: v for k, v in options.items() if k in ("static_argnums", "static_argnames")}
-        self._checked = jax.jit(checked, inline=True, **static)
-        undonated = {k: v for k, v in options.items() if k not in _DONATION}
-        self._nested = jax.jit(
-            _looks_like(fun, name)(functools.partial(self._checked)), **undonated
-        )
+        self._checked = jax.jit(checked, **static)
+        self._nested = jax.jit(nested, **{k: v for k, v in options.items() if k not in _DONATION})
 
     def __repr__(self) -> str:
         return f"stateops.jit({self._name})"
@@ -100,7 +102,7 @@ class Step(Generic[State, Args, Output]):
     ) -> tuple[State, Output]:
         """Runs the step on `state`, which it consumes."""
         if not is_eager() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            return structure.rebuild(self._nested(self._check(state), *args, **kwargs))
+            return self._nested(self._check(state), *args, **kwargs)
         leaves, tree = _flatten(state)
         arguments = _flatten((args, kwargs))[0] if args or kwargs else []
         # A state that a step returned, in a form that this one has run on, needs no inspection.
@@ -128,14 +130,14 @@ class Step(Generic[State, Args, Output]):
         self, entry: ledger.Entry, signature: Signature, leaves: list[Array], args: Any, kwargs: Any
     ) -> tuple[Any, Any]:
         try:
-            leaves, output = self._programs[signature](leaves, *args, **kwargs)
-        except jax.errors.JaxRuntimeError as error:
+            leaves, growth, output = self._programs[signature](leaves, *args, **kwargs)
+        except Exception as error:
             if "deleted" not in str(error) and any(leaf.is_deleted() for leaf in leaves):
                 ledger.consume(entry, f"{self._name}, which then failed,")
             raise
         ledger.consume(entry, self._name)
-        if isinstance(output, structure.Growth):
-            return structure.rebuild((signature.tree.unflatten(leaves), output))
+        if growth is not None:
+            return structure.rebuild(signature.tree.unflatten(leaves), growth, output)
         ledger.record(leaves, signature)
         return signature.tree.unflatten(leaves), output
 
@@ -143,13 +145,12 @@ class Step(Generic[State, Args, Output]):
         """As for `jax.jit`: traces the program that a call would run, and consumes nothing."""
         while True:
             leaves, signature = self._admit(state, args, kwargs)
-            program = self._staged[signature]
-            try:
-                traced = program.trace(signature.tree.unflatten(leaves), *args, **kwargs)
-            except _Discovery:
-                continue
-            grows = isinstance(traced.out_info[1], structure.Growth)
-            return _Rebuilding(traced) if grows else traced  # type: ignore[return-value]
+            admitted = signature.tree.unflatten(leaves)
+            with contextlib.suppress(_Discovery):
+                traced = self._growing[signature].trace(admitted, *args, **kwargs)
+                if traced.out_info[1] is None:
+                    return self._steady[signature].trace(admitted, *args, **kwargs)
+                return _Rebuilding(traced)  # type: ignore[return-value]
 
     def lower(self, state: Any, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """As for `jax.jit`: lowers the program that a call would run, and consumes nothing."""
@@ -166,10 +167,11 @@ class Step(Generic[State, Args, Output]):
         strong = self._check(state, args, kwargs)
         return admission.placed(strong, self._options, (args, kwargs, self._home))
 
-    def _build(self, signature: Signature, flat: bool) -> Any:
+    def _build(self, signature: Signature, flat: bool, grows: bool) -> Any:
         """The donating `jax.jit` function for one signature.
 
         A call has flattened the state already, so its program takes and returns a `flat` list.
+        One that `grows` returns the state's new leaves, if any, between the state and the output.
         """
         shaped = list if flat else signature.tree.unflatten
         options = self._options | self._donated
@@ -178,14 +180,16 @@ class Step(Generic[State, Args, Output]):
             options["in_shardings"] = None, *inputs[1:]  # the state has been placed
         if isinstance(output := options.get("out_shardings"), list | tuple):
             _, output = output
-        options["out_shardings"] = shaped(p.pin for p in signature.placements), output
+        pins = shaped(p.pin for p in signature.placements)
+        options["out_shardings"] = (pins, None, output) if grows else (pins, output)
 
         @_looks_like(self.__wrapped__, self._name)  # type: ignore[attr-defined]
-        def step(state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        def step(state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
             state = signature.tree.unflatten(jax.tree.leaves(state))
             self._discover(self._checked.trace(state, *args, **kwargs).jaxpr)
-            state, output = self._checked(state, *args, **kwargs)
-            return shaped(jax.tree.leaves(state)), output
+            state, growth, output = self._checked(state, *args, **kwargs)
+            state = shaped(jax.tree.leaves(state))
+            return (state, growth, output) if grows else (state, output)
 
         return jax.jit(step, **options)
 
@@ -240,4 +244,4 @@ class _Rebuilding:
         return attribute
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return structure.rebuild(self._stage(*args, **kwargs))
+        return structure.rebuild(*self._stage(*args, **kwargs))

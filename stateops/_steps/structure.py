@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.tree_util import KeyPath, PyTreeDef, keystr
+from jax.tree_util import GetAttrKey, KeyPath, PyTreeDef, keystr
 
 from stateops._arrays import as_array, conform, describe
 from stateops._resources import Resources
@@ -15,30 +15,32 @@ from stateops._resources import Resources
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Growth:
-    """The output of a step whose state gained leaves, with what is needed to rebuild that state.
+    """The leaves that a state gained in a step, with what is needed to rebuild that state.
 
     JAX pairs donated inputs with outputs by order, so the compiled step returns the old structure
     first. A new leaf that sorted early would otherwise take its neighbour's buffer.
     """
 
     added: list[Array]
-    output: Any
     tree: PyTreeDef = dataclasses.field(metadata={"static": True})
     # For each leaf of `tree`, its place among the old leaves followed by `added`.
     order: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
 
-def rebuild(result: tuple[Any, Any]) -> tuple[Any, Any]:
+# The state in its old structure, what it gained, and the step's output.
+Matched = tuple[Any, Growth | None, Any]
+
+
+def rebuild(state: Any, growth: Growth | None, output: Any) -> tuple[Any, Any]:
     """The `(state, output)` that the step returned, from what `match` made of it."""
-    state, growth = result
-    if not isinstance(growth, Growth):
-        return result
+    if growth is None:
+        return state, output
     leaves = jax.tree.leaves(state) + growth.added
-    return growth.tree.unflatten(leaves[i] for i in growth.order), growth.output
+    return growth.tree.unflatten(leaves[i] for i in growth.order), output
 
 
-def match(step: str, before: tuple[list[Any], PyTreeDef], result: Any) -> tuple[Any, Any]:
-    """Checks a step's `result` against its flattened input state, and gives it that structure."""
+def match(step: str, before: tuple[list[Any], PyTreeDef], result: Any) -> Matched:
+    """Checks a step's `result` against its flattened input state."""
     if not isinstance(result, tuple) or len(result) != 2:
         got = f"{len(result)} values" if isinstance(result, tuple) else f"a {type(result).__name__}"
         raise TypeError(
@@ -65,13 +67,15 @@ def match(step: str, before: tuple[list[Any], PyTreeDef], result: Any) -> tuple[
         else:
             order.append(i)
             kept[i] = conform(leaf, kept[i], f"{name} after step {step}", "before it, the leaf")
-    if added or new_tree != tree:
-        output = Growth(added, output, new_tree, tuple(order))
-    return tree.unflatten(kept), output
+    growth = Growth(added, new_tree, tuple(order)) if added or new_tree != tree else None
+    return tree.unflatten(kept), growth, output
 
 
 def _children(node: Any) -> tuple[dict[Any, Any], Any]:
     children, static = jax.tree_util.flatten_one_level_with_keys(node)
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        # jax 0.10 gives every field of a named tuple the first one's key.
+        return dict(zip(map(GetAttrKey, node._fields), node, strict=True)), static
     return dict(children), static
 
 

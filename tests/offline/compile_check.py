@@ -1,0 +1,124 @@
+"""Compiles `sequence_slice` for an absent accelerator, and checks that it would run in place.
+
+For each shape and dtype it compiles the default implementation, forward and backward, and asserts
+from the HLO and the memory analysis that the buffer is aliased and never copied.
+"""
+
+import argparse
+import math
+import re
+import sys
+import warnings
+from typing import NamedTuple
+
+import targets
+
+CALLS = {"mosaic_tpu": "tpu_custom_call", "mosaic_gpu": "mosaic_gpu", "triton": "gpu.triton"}
+# Operations that can produce a whole buffer without touching all of it.
+IN_PLACE = {"parameter", "get-tuple-element", "bitcast", "fusion", "while", "call", "custom-call"}
+IN_PLACE |= {"dynamic-update-slice", "scatter", "opt-barrier"}
+
+
+class Shape(NamedTuple):
+    dtype: str
+    inner: tuple[int, ...]
+    segments: int = 32
+    batch: tuple[int, ...] = ()
+    megabytes: int = 512  # more than a TPU could move into vector memory
+    source_rows: int = 256
+    extra_rows: int = 0
+
+
+def grid():
+    rows = [(), (3,), (128,), (200,), (1024,), (16384,), (65536,)]
+    rows += [(1, 256), (2, 128), (3, 128), (4, 128), (8, 64), (8, 128), (12, 128), (2, 8, 256)]
+    for dtype in ("float32", "bfloat16", "int8"):
+        yield from (Shape(dtype, inner) for inner in rows)
+    others = ["bool", "uint8", "int16", "uint16", "int32", "uint32", "float16", "complex64"]
+    for dtype in (*others, "float8_e4m3fn", "float8_e5m2"):
+        yield from (Shape(dtype, inner) for inner in [(1024,), (8, 128)])
+    yield from (Shape("float32", inner, segments=1, batch=(8,)) for inner in [(200,), (8, 64)])
+    for inner in [(1024,), (8, 128)]:
+        yield from (Shape("bfloat16", inner, segments=n) for n in (1, 65_536, 131_072))
+        yield Shape("bfloat16", inner, segments=1, batch=(8,))
+        yield Shape("bfloat16", inner, source_rows=37)
+        yield Shape("bfloat16", inner, extra_rows=3)
+        # Past 2**31 elements.
+        yield Shape("int8", inner, megabytes=3072)
+        yield Shape("bfloat16", inner, megabytes=6144)
+
+
+def faults(compiled, buffer, name):
+    text, memory = compiled.as_text(), compiled.memory_analysis()
+    size = buffer.size * buffer.dtype.itemsize
+    if memory.alias_size_in_bytes < size:
+        yield "not aliased"
+    if memory.temp_size_in_bytes > size / 4:
+        yield f"{memory.temp_size_in_bytes >> 20} MiB of temporaries"
+    results = re.findall(r"= \w+\[([\d,]+)\]\S* ([\w-]+)\(", text)
+    whole = {op for shape, op in results if math.prod(map(int, shape.split(","))) >= buffer.size}
+    yield from (f"whole-buffer {op}" for op in sorted(whole - IN_PLACE))
+    if {kernel for kernel, call in CALLS.items() if call in text} != {name} & CALLS.keys():
+        yield "another kernel than the one reported"
+
+
+def check(shape, sharding, implementation):
+    """The implementation that `shape` gets, and what is wrong with its programs."""
+    import jax
+    import jax.numpy as jnp
+
+    import stateops as so
+
+    def abstract(dims, dtype):
+        return jax.ShapeDtypeStruct(dims, dtype, sharding=sharding)
+
+    row_bytes = math.prod((*shape.batch, *shape.inner)) * jnp.dtype(shape.dtype).itemsize
+    rows = (shape.megabytes << 20) // row_bytes // 32 * 32 + shape.extra_rows
+    source_rows = min(shape.source_rows, rows // 32)
+    buffer, source = (abstract((r, *shape.inner), shape.dtype) for r in (rows, source_rows))
+    vector = abstract((shape.segments,), "int32")
+    name = implementation or so.which_implementation(source, buffer, vector).name
+
+    def forward(buffer, source, *vectors):
+        return so.sequence_slice(source, buffer, *vectors, implementation=implementation)
+
+    def backward(buffer, source, *vectors):
+        return jax.vjp(lambda *xs: forward(*xs, *vectors), buffer, source)[1](buffer)
+
+    args = [abstract(shape.batch + x.shape, x.dtype) for x in (buffer, source, *[vector] * 3)]
+    found = []
+    for fun in [forward, backward][: 1 + jnp.issubdtype(shape.dtype, jnp.inexact)]:
+        step = jax.jit(jax.vmap(fun) if shape.batch else fun, donate_argnums=0)
+        try:
+            found += [
+                f"{fun.__name__}: {f}" for f in faults(step.lower(*args).compile(), args[0], name)
+            ]
+        except Exception as error:
+            found.append(f"{fun.__name__}: {type(error).__name__}: {str(error)[:300]}")
+    return name, found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target", choices=[*targets.TPUS, *targets.GPUS])
+    parser.add_argument("--implementation", help="check this one instead of the default")
+    parser.add_argument("--match", default="", help="only the lines that match this regex")
+    options = parser.parse_args()
+    passed = failed = 0
+    with targets.compiling_for(options.target) as sharding:
+        warnings.simplefilter("error")
+        for shape in grid():
+            changed = {
+                k: v for k, v in shape._asdict().items() if Shape._field_defaults.get(k, v) != v
+            }
+            label = f"{shape.dtype} {shape.inner} {changed or ''}"
+            if re.search(options.match, label):
+                name, found = check(shape, sharding, options.implementation)
+                print(f"{label:58}{name:12}{'; '.join(found) or 'in place'}", flush=True)
+                passed, failed = passed + (not found), failed + bool(found)
+    print(f"{passed} passed, {failed} failed")
+    sys.exit(bool(failed) or not passed)
+
+
+if __name__ == "__main__":
+    main()
