@@ -1,5 +1,7 @@
 """In-place state for JAX, without giving up pure functions."""
 
+from stateops._audit.explain import assert_in_place, explain
+from stateops._audit.report import Report
 from stateops._ops.assign import assign, assign_inplace
 from stateops._ops.assign_value import assign_value
 from stateops._ops.forward_mode import forward_mode
@@ -14,11 +16,14 @@ from stateops._resources import Resources
 from stateops._steps.jit import jit
 
 __all__ = [
+    "Report",
     "Resources",
+    "assert_in_place",
     "assign",
     "assign_inplace",
     "assign_value",
     "assign_variable",
+    "explain",
     "forward_mode",
     "jit",
     "read_variable",

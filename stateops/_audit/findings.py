@@ -1,0 +1,61 @@
+"""What is found out about a state, as plain data."""
+
+import dataclasses
+from typing import Literal
+
+Verdict = Literal[
+    "in place",
+    "unchanged",
+    "not donated",
+    "not reused",
+    "copied",
+    "converted",
+    "rewritten",
+    "gathered",
+    "unknown",
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """What a call does with one leaf of the state. Bytes are those of one device.
+
+    Attributes:
+        path: Such as `state['cache'].k`.
+        nbytes: Its size.
+        verdict: What happens to its buffer.
+        ok: False if it fails the report.
+        extra_bytes: What a call writes that an in-place update wouldn't. A loop whose count is
+            known only at run time is counted once.
+        in_loop: Whether some of that is written inside a loop.
+        source: The nearest `file:line` of the caller's code, if the program names one.
+        remedy: The cause and what to do about it, or None for a healthy leaf.
+    """
+
+    path: str
+    nbytes: int
+    verdict: Verdict
+    ok: bool = True
+    extra_bytes: int = 0
+    in_loop: bool = False
+    source: str | None = None
+    remedy: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Temporary:
+    """A large rearrangement that no leaf's update depends on, and so doesn't fail a report.
+
+    Attributes:
+        path: The leaf whose data it holds, or None for a copy of something else inside a loop.
+        operation: The HLO operation that makes it, such as `transpose`.
+        nbytes: What it writes in a call.
+        in_loop: Whether it is made inside a loop.
+        source: As for a leaf.
+    """
+
+    path: str | None
+    operation: str
+    nbytes: int
+    in_loop: bool
+    source: str | None

@@ -1,0 +1,138 @@
+"""Following one leaf's data through the graph: where it is merely moved, and where computed on."""
+
+import collections
+import heapq
+from collections.abc import Callable, Iterable
+
+from stateops._audit.flow import VIEWS, WRITES, Value, origin
+
+CONVERTS = {"convert", "bitcast-convert"}
+COLLECTIVES = {"all-gather", "all-to-all", "collective-permute", "collective-broadcast"}
+COPIES = {"copy", "reshape", "transpose"}
+CUTS = {"slice", "dynamic-slice", "gather", "pad", "reverse", "broadcast"}
+MOVES = CONVERTS | COLLECTIVES | COPIES | CUTS
+# With these and the moves, an operation is understood. A whole result of one is an honest rewrite.
+COMPUTES = set(
+    """abs acos acosh add all-reduce and asin asinh atan2 atanh cbrt ceil cholesky clamp compare
+    complex concatenate constant convolution cosh cosine count-leading-zeros divide dot erf
+    exponential exponential-minus-one fft floor imag iota is-finite library log log-plus-one
+    logistic map maximum minimum mulhi multiply negate not or parameter partition-id popcnt power
+    ragged-dot real reduce reduce-precision reduce-scatter reduce-window remainder replica-id rng
+    rng-bit-generator round-nearest-afz round-nearest-even rsqrt scaled-dot scan select
+    select-and-scatter shift-left shift-right-arithmetic shift-right-logical sign sine sinh sort
+    sqrt stochastic-convert subtract tan tanh topk triangular-solve xor""".split()  # noqa: SIM905
+)
+
+_RESTATES = ("bitcast", "broadcast", "convert", "copy", "reshape", "transpose")
+
+# For each value that holds a leaf's old data, how many of its elements do.
+Held = dict[Value, int]
+
+
+def holders(parameter: Value) -> Held:
+    """The values that the data of `parameter` reaches without being computed on."""
+    held = {parameter: parameter.shape.size}
+    visits: collections.Counter[Value] = collections.Counter()
+    queue = [(parameter.number, parameter)]
+    queued = {parameter}
+    while queue:
+        _, value = heapq.heappop(queue)
+        queued.remove(value)
+        for user in value.users:
+            count = min(_carried(user, held), user.shape.size)
+            if count > held.get(user, 0):
+                held[user] = count
+                # Around a loop the count could creep up one row at a time.
+                visits[user] += user.number <= value.number
+                if user not in queued and visits[user] < 3:
+                    queued.add(user)
+                    heapq.heappush(queue, (user.number, user))
+    return held
+
+
+def sources(value: Value) -> list[Value]:
+    """The operands that could supply elements of `value` as they are."""
+    if value.op in MOVES or value.op in ("bitcast", "kernel", "all-reduce"):
+        return value.operands[:1]
+    if value.op == "dynamic-update-slice":
+        return value.operands[:2]
+    if value.op == "scatter":
+        return [value.operands[0], value.operands[-1]]
+    return value.operands[1:] if value.op == "select" else value.operands
+
+
+def _carried(value: Value, held: Held) -> int:
+    op, operands = value.op, sources(value)
+    counts = [held.get(operand, 0) for operand in operands]
+    if not any(counts):
+        return 0
+    if op in ("bitcast", "bitcast-convert", "all-gather"):
+        return max(1, counts[0] * value.shape.size // operands[0].shape.size)
+    if op in MOVES or op == "kernel":
+        return counts[0]
+    if op in WRITES:
+        return counts[0] + counts[1] * value.turns
+    if op == "concatenate" or value.instruction.opcode == "custom-call" and op == "join":
+        return sum(counts)
+    if op == "join":
+        return max(counts)
+    if op == "all-reduce":  # summing shards that were each padded with zeros gathers them
+        return value.shape.size if counts[0] < value.shape.size else 0
+    if op == "select" and all(counts):
+        return min(counts)
+    other = operands[counts[0] > 0] if len(operands) == 2 else None
+    if op == "select" and other:
+        # A condition that is one number picks a whole array, as in XLA's own bounds checks.
+        mask = value.operands[0]
+        by_position = origin(mask, _RESTATES).shape.size > 1
+        return max(counts) if by_position and is_thin(mask) and is_thin(other) else 0
+    if op in ("add", "subtract", "multiply") and other and is_thin(other) and _is_one_hot(other):
+        return max(counts)
+    return 0
+
+
+def is_thin(value: Value) -> bool:
+    """Whether `value` is spread out from far fewer numbers than it has elements."""
+    return 8 * value.inputs <= value.shape.size
+
+
+def _is_one_hot(value: Value, depth: int = 4) -> bool:
+    value = origin(value, _RESTATES)
+    if value.op == "compare":
+        equality = value.instruction.find(r"direction=(\w+)") in ("EQ", "NE")
+        return equality and any(origin(x, _RESTATES).op == "iota" for x in value.operands)
+    if depth and value.op in ("multiply", "subtract", "select"):
+        return any(_is_one_hot(x, depth - 1) for x in value.operands)
+    return False
+
+
+def reach(start: Value, step: Callable[[Value], Iterable[Value]]) -> list[Value]:
+    """`start` and all that repeated `step`s lead to, nearest first."""
+    found, seen = [start], {start}
+    for value in found:
+        for other in step(value):
+            if other not in seen:
+                seen.add(other)
+                found.append(other)
+    return found
+
+
+def lineage(output: Value, held: Held) -> tuple[list[Value], list[Value]]:
+    """The whole arrays that `output` is moved or written from, and those where the trail ends."""
+    size, ends = output.shape.size, []
+
+    def step(value: Value) -> list[Value]:
+        if value.op in WRITES or value.op == "bitcast":
+            return value.operands[:1]
+        if value.op in VIEWS:
+            return value.operands
+        if value in held and value.op != "parameter":
+            return [x for x in sources(value) if x in held]
+        if value.op in MOVES and value.operands:
+            operand = value.operands[0]
+            if size <= 2 * operand.shape.size <= 4 * size:
+                return [operand]
+        ends.append(value)
+        return []
+
+    return reach(output, step), ends

@@ -1,0 +1,183 @@
+"""The report, and how it is shown in a terminal and in a notebook."""
+
+import dataclasses
+import html
+import re
+import textwrap
+from typing import Any, NamedTuple
+
+from stateops._audit.findings import Leaf, Temporary
+
+_HEALTHY = ("in place", "unchanged")
+_LISTED = 4  # like rows beyond this many are summed up
+_HEADINGS = ("leaf", "size", "verdict", "extra per call", "source")
+_TEMPORARIES = "Large temporaries, which fail nothing:"
+_COLOURS = {"FAIL": "#d1453b", "note": "#c98a12", "ok": "#3a9a5c", "": "#888"}
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """What `explain` found. It prints as a table, and shows as one in a notebook.
+
+    Attributes:
+        step: The name of the step.
+        leaves: For each leaf of the state, in the state's order: `path`, `nbytes`, `verdict`, `ok`,
+            `extra_bytes`, `in_loop`, `source` and `remedy`.
+        temporaries: Large rearrangements that only feed reads, largest first: `path`, `operation`,
+            `nbytes`, `in_loop` and `source`.
+    """
+
+    step: str
+    leaves: tuple[Leaf, ...]
+    temporaries: tuple[Temporary, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether no leaf fails."""
+        return all(leaf.ok for leaf in self.leaves)
+
+    def __bool__(self) -> bool:
+        """As `ok`, so that `assert explain(...)` can fail."""
+        return self.ok
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as dictionaries, lists, strings and numbers, ready for `json.dumps`."""
+        return {
+            "step": self.step,
+            "ok": self.ok,
+            "leaves": [dataclasses.asdict(leaf) for leaf in self.leaves],
+            "temporaries": [dataclasses.asdict(temporary) for temporary in self.temporaries],
+        }
+
+    def __repr__(self) -> str:
+        leaves, temporaries = _leaf_rows(self.leaves), _temporary_rows(self.temporaries)
+        heading = ("", *_HEADINGS)
+        table = [heading, *(row.cells for row in leaves + temporaries)]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+
+        def line(cells: tuple[str, ...]) -> str:
+            columns = zip(cells, "<<><<<", widths, strict=True)
+            return "  ".join(f"{cell:{side}{width}}" for cell, side, width in columns).rstrip()
+
+        lines = [_headline(self), *([line(heading)] if leaves else [])]
+        for row in leaves:
+            lines.append(line(row.cells))
+            if row.remedy:
+                indent = " " * (widths[0] + 4)
+                lines += textwrap.wrap(
+                    row.remedy, 96, initial_indent=indent, subsequent_indent=indent
+                )
+        if temporaries:
+            lines += [_TEMPORARIES, *(line(row.cells) for row in temporaries)]
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        leaves, temporaries = _leaf_rows(self.leaves), _temporary_rows(self.temporaries)
+        most = max([1, *(max(row.nbytes, row.extra_bytes) for row in leaves + temporaries)])
+
+        def cell(text: str, more: str = "", style: str = "", span: int = 1) -> str:
+            style = f"text-align:left;vertical-align:top;padding:2px 10px;{style}"
+            return f'<td colspan="{span}" style="{style}">{html.escape(text)}{more}</td>'
+
+        def bar(nbytes: int, colour: str) -> str:
+            width = max(2, round(120 * nbytes / most)) if nbytes else 0
+            return f'<div style="height:5px;width:{width}px;background:{colour}"></div>'
+
+        def lines(row: _Row) -> list[str]:
+            status, path, size, verdict, extra, source = row.cells
+            colour = _COLOURS[status]
+            cells = [
+                cell(status, style=f"color:{colour};font-weight:bold"),
+                cell(path, style="font-family:monospace"),
+                cell(size, bar(row.nbytes, _COLOURS[""])),
+                cell(verdict),
+                cell(extra, bar(row.extra_bytes, colour)),
+                cell(source, style="font-family:monospace"),
+            ]
+            remedy = cell("") + cell(row.remedy, style="opacity:.75;max-width:48em", span=5)
+            return ["".join(cells), *([remedy] if row.remedy else [])]
+
+        rows = [
+            cell(_headline(self), style="font-weight:bold", span=6),
+            "".join(cell(x, style="border-bottom:1px solid #888") for x in ("", *_HEADINGS)),
+            *(line for row in leaves for line in lines(row)),
+            *([cell(_TEMPORARIES, style="font-weight:bold", span=6)] if temporaries else []),
+            *(line for row in temporaries for line in lines(row)),
+        ]
+        body = "".join(f"<tr>{row}</tr>" for row in rows)
+        # The classes keep a notebook from typesetting a path that has dollar signs in it.
+        classes = "tex2jax_ignore mathjax_ignore"
+        return f'<table class="{classes}" style="border-collapse:collapse">{body}</table>'
+
+
+class _Row(NamedTuple):
+    status: str
+    path: str
+    nbytes: int
+    verdict: str
+    extra_bytes: int
+    in_loop: bool
+    source: str | None = None
+    remedy: str = ""
+
+    @property
+    def cells(self) -> tuple[str, ...]:
+        extra = _size(self.extra_bytes) + " in a loop" * self.in_loop if self.extra_bytes else ""
+        size = _size(self.nbytes) if self.status else ""
+        source = re.split(r"[\\/]", self.source or "")[-1]
+        return self.status, self.path, size, self.verdict, extra, source
+
+
+def _headline(report: Report) -> str:
+    total = f"{_leaves(len(report.leaves))} ({_size(sum(x.nbytes for x in report.leaves))})"
+    if failed := [leaf for leaf in report.leaves if not leaf.ok]:
+        extra = _size(sum(leaf.extra_bytes for leaf in failed))
+        return f"{report.step}: NOT in place for {len(failed)} of {total}, {extra} extra per call"
+    return f"{report.step}: in place, {total}"
+
+
+def _leaf_rows(leaves: tuple[Leaf, ...]) -> list[_Row]:
+    """Worst first, with the leaves of one cause together and its remedy after them."""
+    groups: dict[Any, list[_Row]] = {}
+    for x in sorted(leaves, key=lambda x: (x.ok, x.remedy is None, -x.extra_bytes, -x.nbytes)):
+        status = "ok" if x.verdict in _HEALTHY else "note" if x.ok else "FAIL"
+        row = _Row(status, x.path, x.nbytes, x.verdict, x.extra_bytes, x.in_loop, x.source)
+        groups.setdefault((status, x.verdict, x.remedy), []).append(row)
+    rows = []
+    for (status, _, remedy), group in groups.items():
+        listed = {"FAIL": 2 * _LISTED, "note": _LISTED // 2, "ok": 0}[status]
+        *first, last = _summed(group, listed if len(group) > _LISTED else _LISTED, "leaves")
+        rows += [*first, last._replace(remedy=remedy or "")]
+    return rows
+
+
+def _temporary_rows(temporaries: tuple[Temporary, ...]) -> list[_Row]:
+    rows = [
+        _Row("", x.path or "(not state)", 0, x.operation, x.nbytes, x.in_loop, x.source)
+        for x in temporaries
+    ]
+    return _summed(rows, _LISTED, "temporaries")
+
+
+def _summed(rows: list[_Row], listed: int, noun: str) -> list[_Row]:
+    rest = rows[listed:]
+    if len(rest) < 2:
+        return rows
+    total = _Row(
+        rest[0].status,
+        f"{len(rest):,} {'more ' if listed else ''}{noun}",
+        sum(row.nbytes for row in rest),
+        rest[0].verdict if len({row.verdict for row in rest}) == 1 else "",
+        sum(row.extra_bytes for row in rest),
+        all(row.in_loop for row in rest),
+    )
+    return [*rows[:listed], total]
+
+
+def _leaves(count: int) -> str:
+    return "1 leaf" if count == 1 else f"{count:,} leaves"
+
+
+def _size(nbytes: int) -> str:
+    power = min(max(nbytes.bit_length() - 1, 0) // 10, 4)
+    return f"{nbytes / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{nbytes} B"
