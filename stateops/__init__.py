@@ -2,6 +2,9 @@
 
 from stateops._audit.explain import assert_in_place, explain
 from stateops._audit.report import Report
+from stateops._buffers.kv_cache import KVCache
+from stateops._buffers.packing import pack, packed_map, segment_ids, segment_positions, unpack
+from stateops._buffers.ring import RingBuffer
 from stateops._ops.assign import assign, assign_inplace
 from stateops._ops.assign_value import assign_value
 from stateops._ops.forward_mode import forward_mode
@@ -16,8 +19,10 @@ from stateops._resources import Resources
 from stateops._steps.jit import jit
 
 __all__ = [
+    "KVCache",
     "Report",
     "Resources",
+    "RingBuffer",
     "assert_in_place",
     "assign",
     "assign_inplace",
@@ -26,9 +31,14 @@ __all__ = [
     "explain",
     "forward_mode",
     "jit",
+    "pack",
+    "packed_map",
     "read_variable",
+    "segment_ids",
+    "segment_positions",
     "sequence_slice",
     "sequence_slice_inplace",
     "tensor_remap",
+    "unpack",
     "which_implementation",
 ]

@@ -1,0 +1,1 @@
+"""Buffers built on `sequence_slice`: packing, a key-value cache and a ring."""

@@ -1,0 +1,59 @@
+"""What the buffers share: blank rows, and copies between pytrees of rows."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+from stateops._ops.sequence_slice import sequence_slice
+from stateops._placement import Placement, named, place
+from stateops._tracing import is_eager
+
+
+def zero_rows(leading: tuple[int, ...], like: Any, skip: int = 1) -> Array:
+    """Zeros like `like`, with `leading` in place of its first `skip` axes.
+
+    The remaining axes keep their explicit sharding, so that copying rows needs no collective.
+    """
+    sharding = jax.typeof(like).sharding
+    spec = PartitionSpec(*[None] * len(leading), *tuple(sharding.spec)[skip:])
+    placed = sharding.update(spec=spec) if sharding.mesh.explicit_axes else None
+    return jnp.zeros((*leading, *like.shape[skip:]), like.dtype, out_sharding=placed)
+
+
+def read_sharding(sharding: Any) -> NamedSharding:
+    """The `sharding` argument of a `create`, with a `PartitionSpec` put on the current mesh."""
+    if isinstance(sharding, PartitionSpec):
+        return named(sharding, jnp.zeros(()), "sharding")
+    if not isinstance(sharding, NamedSharding):
+        raise TypeError(f"sharding must be a NamedSharding or a PartitionSpec; got {sharding!r}.")
+    return sharding
+
+
+def placed_zeros(shape: tuple[int, ...], dtype: Any, sharding: NamedSharding | None) -> Array:
+    """Zeros in a buffer of their own, of which no device ever holds more than its shard."""
+    if sharding is None or is_eager():
+        return jnp.zeros(shape, dtype, device=sharding)
+    return place(jnp.zeros(shape, dtype), Placement(sharding))
+
+
+def copy_rows(source: Any, destination: Any, *segments: Any) -> Any:
+    """`sequence_slice` for each leaf, PRNG keys included."""
+
+    def leaf(source: Array, destination: Array) -> Array:
+        if not jnp.issubdtype(source.dtype, jax.dtypes.prng_key):
+            return sequence_slice(source, destination, *segments, mode="drop")
+        data = leaf(jax.random.key_data(source), jax.random.key_data(destination))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(source))
+
+    return jax.tree.map(leaf, source, destination)
+
+
+def replicated(x: Array) -> Array:
+    """`x` whole on each device, as far as explicit mesh axes go."""
+    sharding = jax.typeof(x).sharding
+    return (
+        jax.sharding.reshard(x, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else x
+    )
