@@ -16,7 +16,7 @@ from stateops._ownership import fresh
 def as_id(resource_id: Any) -> int | str | Array:
     """Returns an id as an `int` or a `str` or, if it is traced, as a scalar array."""
     if isinstance(resource_id, str):
-        return resource_id
+        return str.__str__(resource_id)  # a subclass, such as an enum, isn't stored as its text
     needs = "resource_id must be an int, a str or an integer array of one element"
     value: Any
     if has_tracer(resource_id):
@@ -43,10 +43,10 @@ class Resources(Mapping[int | str, Array]):
         variables: The first variables, if any. They are copied.
     """
 
-    # Two dicts, because JAX sorts a dict's keys and checkpoints turn them into text: one dict could
-    # hold neither 1 beside "a" nor 1 beside "1". The names are part of every leaf's path.
+    # Checkpoints and `jax.export` take only text as keys, so 1 and "1" need a dict each. The names
+    # are part of every leaf's path, and so of every checkpoint.
     __slots__ = ("_named", "_numbered")
-    _numbered: dict[int, Array]
+    _numbered: dict[str, Array]
     _named: dict[str, Array]
 
     def __init__(self, variables: Mapping[Any, Any] | None = None) -> None:
@@ -62,15 +62,20 @@ class Resources(Mapping[int | str, Array]):
         return key
 
     def _put(self, key: int | str, value: Array) -> None:
-        if isinstance(key, str):
-            self._named[key] = value
+        if isinstance(key, int):
+            self._numbered[str(key)] = value
+        elif key.endswith("/"):
+            raise ValueError(
+                f"The id {key!r} ends in a slash, so Orbax would save it over {key[:-1]!r}. "
+                "Leave the slash out."
+            )
         else:
-            self._numbered[key] = value
+            self._named[key] = value
 
     def __getitem__(self, resource_id: Any) -> Array:
         key = self._key(resource_id)
         try:
-            return self._named[key] if isinstance(key, str) else self._numbered[key]
+            return self._named[key] if isinstance(key, str) else self._numbered[str(key)]
         except KeyError:
             raise KeyError(
                 f"No variable has the id {key!r}; the ids are {list(self)}. "
@@ -84,7 +89,7 @@ class Resources(Mapping[int | str, Array]):
             return False
 
     def __iter__(self) -> Iterator[int | str]:
-        yield from sorted(self._numbered)
+        yield from sorted(map(int, self._numbered))
         yield from sorted(self._named)
 
     def __len__(self) -> int:
@@ -96,6 +101,9 @@ class Resources(Mapping[int | str, Array]):
             for key, value in self.items()
         )
         return f"Resources({{{', '.join(items)}}})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.tree_unflatten, (None, (self._numbered, self._named))
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, Any]], None]:
         return [(GetAttrKey("numbered"), self._numbered), (GetAttrKey("named"), self._named)], None
