@@ -19,6 +19,7 @@ from jax.interpreters import ad, batching, mlir
 
 from stateops._kernels.lowering import lower, run_copy, run_take
 from stateops._ops.forward_mode import with_vjp
+from stateops._ops.segment_checks import require_fixed
 
 copy_p = Primitive("ragged_copy")
 take_p = Primitive("ragged_take")
@@ -88,6 +89,8 @@ def _take_transpose(cotangents: Any, _: Any, *segments: Array, **params: Any) ->
 
 
 def _batched(axis_data: Any, operands: Sequence[Array], axes: Sequence[int | None]) -> list[Array]:
+    for x in operands:
+        require_fixed(x, "an argument under vmap")
     return [
         batching.bdim_at_front(x, axis, axis_data.size, axis_data.explicit_mesh_axis)
         for x, axis in zip(operands, axes, strict=True)

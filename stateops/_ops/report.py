@@ -1,4 +1,4 @@
-"""Checks that cost nothing unless the program runs under `checkify`."""
+"""Checks that cost nothing unless the program runs under `checkify`, or is exported."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,6 +19,17 @@ def report(check: Callable[..., None], *indices: Array) -> Sequence[Array]:
     return _report_p.bind(*indices, check=check)
 
 
+def refuse_export(index: Array, message: str) -> Array:
+    """Returns the integer array `index`. Exporting a program that uses it raises `message`."""
+    return _refuse_export_p.bind(index, message=message)
+
+
+def _lower_refusal(ctx: Any, index: Any, *, message: str) -> list[Any]:
+    if ctx.module_context.lowering_parameters.for_export:
+        raise ValueError(message)
+    return [index]
+
+
 def _checked(*indices: Array, check: Callable[..., None]) -> Sequence[Array]:
     check(*indices)
     return indices
@@ -35,3 +46,9 @@ _report_p.def_abstract_eval(lambda *indices, check: indices)
 mlir.register_lowering(_report_p, lambda ctx, *indices, check: indices)
 batching.primitive_batchers[_report_p] = _batch
 _compat.def_checkify(_report_p, _checked)
+
+_refuse_export_p = Primitive("stateops_refuse_export")
+_refuse_export_p.def_impl(lambda index, message: index)
+_refuse_export_p.def_abstract_eval(lambda index, message: index)
+mlir.register_lowering(_refuse_export_p, _lower_refusal)
+batching.defvectorized(_refuse_export_p)

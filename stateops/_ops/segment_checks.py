@@ -11,7 +11,7 @@ from jax.experimental import checkify
 
 from stateops._arrays import as_array, describe, has_tracer, kind_of, on_host
 from stateops._kernels.segments import MAX_INDEX, Segments
-from stateops._ops.report import report
+from stateops._ops.report import refuse_export, report
 from stateops._tracing import is_known, vary_like
 
 # The rows of the source and of the destination.
@@ -25,6 +25,10 @@ _OUT_OF_RANGE = (
 _OVERLAP = (
     "sequence_slice: segments {first} and {second} overlap: both write destination row {row}. "
     "Each row may be written once."
+)
+_UNEXPORTABLE = (
+    'sequence_slice can\'t be exported with mode="raise", which needs a host callback. '
+    'Use mode=None or mode="drop".'
 )
 
 
@@ -47,6 +51,7 @@ def read_indices(*vectors: Any) -> tuple[Any, ...]:
 def _read(name: str, vector: Any) -> Any:
     if has_tracer(vector) or not is_known(vector):
         vector = as_array(vector, name)
+        require_fixed(vector, name)
         kind = kind_of(vector.dtype)
     else:
         vector, kind = on_host(vector, name)
@@ -56,6 +61,15 @@ def _read(name: str, vector: Any) -> Any:
     if vector.ndim > 1:
         raise ValueError(f"{name} must be a vector or a scalar; got shape {vector.shape}.")
     return vector.reshape(-1) if vector.size else np.zeros(0, np.int32)
+
+
+def require_fixed(x: Any, name: str) -> None:
+    """Refuses the symbolic shapes of `jax.export`: the kernels are chosen and tiled by size."""
+    if any(map(jax.export.is_symbolic_dim, x.shape)):
+        raise ValueError(
+            f"sequence_slice needs fixed shapes, but {name} is {describe(x)}. Export it for the "
+            "largest size: the lengths are run-time values, and a segment may be empty."
+        )
 
 
 def saturate(vector: Any) -> Any:
@@ -126,6 +140,7 @@ def valid_segments(rows: Rows, mode: str | None, n: Array, read: Array, at: Arra
     if mode != "drop":
         n, read, at = report(functools.partial(_checkify, rows), n, read, at)
     if mode == "raise":
+        n = refuse_export(n, _UNEXPORTABLE)
         # The lengths pass through the callback, so that no row is written before it returns.
         checked = jax.pure_callback(
             functools.partial(_raise_on_host, rows),

@@ -14,7 +14,13 @@ from stateops._kernels.case import Case, target_of
 from stateops._kernels.choose import IMPLEMENTATIONS, Choice, choose
 from stateops._kernels.segments import MAX_INDEX
 from stateops._ops.ragged_copy import ragged_copy
-from stateops._ops.segment_checks import raise_if_bad, read_indices, saturate, valid_segments
+from stateops._ops.segment_checks import (
+    raise_if_bad,
+    read_indices,
+    require_fixed,
+    saturate,
+    valid_segments,
+)
 from stateops._ownership import unshared, updater
 from stateops._placement import Placement, placement_of
 from stateops._tracing import is_eager, vary_like
@@ -156,6 +162,8 @@ def _call(source: Any, destination: Any, indices: Any, copy: _Copy, donate: bool
 
 def _check_arrays(source: Array, destination: Array) -> None:
     both = f"source is {describe(source)} and destination is {describe(destination)}"
+    require_fixed(source, "source")
+    require_fixed(destination, "destination")
     if not source.ndim or not destination.ndim:
         raise ValueError(f"{both}, but each needs an axis of rows.")
     if math.prod(source.shape[1:]) != math.prod(destination.shape[1:]):

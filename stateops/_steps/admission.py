@@ -132,8 +132,13 @@ def _moved(leaf: Any, to: Placement) -> Any:
     return place(leaf, to)
 
 
-def placed(state: Any, options: dict[str, Any], hints: Any) -> tuple[list[Any], Signature]:
-    """The leaves of a strong `state`, each where `options` ask or else where `hints` suggest."""
+def placed(
+    state: Any, options: dict[str, Any], hints: Any, commit: bool
+) -> tuple[list[Any], Signature]:
+    """The leaves of a strong `state`, each where `options` ask or else where `hints` suggest.
+
+    Where nothing suggests a place, `commit` ties a leaf to the device that it happens to be on.
+    """
     leaves, tree = jax.tree.flatten(state)
     for i, to in _asked_placements(state, options).items():
         leaves[i] = _moved(leaves[i], to)
@@ -141,7 +146,7 @@ def placed(state: Any, options: dict[str, Any], hints: Any) -> tuple[list[Any], 
     if loose := [i for i, placement in enumerate(placements) if not placement.committed]:
         shared = home(jax.tree.leaves([jax.sharding.get_mesh(), leaves, options, hints]))
         for i in loose:
-            if sharding := shared or placements[i].sharding:
+            if sharding := shared or (placements[i].sharding if commit else None):
                 leaves[i] = _moved(leaves[i], Placement(sharding))
                 placements[i] = placement_of(leaves[i])
     return leaves, _signature_of(tree, leaves, placements)

@@ -144,7 +144,8 @@ class Step(Generic[State, Args, Output]):
     def trace(self, state: Any, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """As for `jax.jit`: traces the program that a call would run, and consumes nothing."""
         while True:
-            leaves, signature = self._admit(state, args, kwargs)
+            # `jax.export` may want other devices, and can't differentiate a program tied to one.
+            leaves, signature = self._admit(state, args, kwargs, commit=False)
             admitted = signature.tree.unflatten(leaves)
             with contextlib.suppress(_Discovery):
                 traced = self._growing[signature].trace(admitted, *args, **kwargs)
@@ -163,9 +164,11 @@ class Step(Generic[State, Args, Output]):
         structure.refuse_ties(state, f"the state of step {self._name}")
         return admission.strong(state)
 
-    def _admit(self, state: Any, args: Any, kwargs: Any) -> tuple[list[Any], Signature]:
+    def _admit(
+        self, state: Any, args: Any, kwargs: Any, commit: bool = True
+    ) -> tuple[list[Any], Signature]:
         strong = self._check(state, args, kwargs)
-        return admission.placed(strong, self._options, (args, kwargs, self._home))
+        return admission.placed(strong, self._options, (args, kwargs, self._home), commit)
 
     def _build(self, signature: Signature, flat: bool, grows: bool) -> Any:
         """The donating `jax.jit` function for one signature.
@@ -238,10 +241,19 @@ class _Rebuilding:
         self._stage = stage
 
     def __getattr__(self, name: str) -> Any:
-        attribute = getattr(self._stage, name)
-        if name in ("lower", "compile"):
-            return lambda *args, **kwargs: _Rebuilding(attribute(*args, **kwargs))
-        return attribute
+        return getattr(self._stage, name)
+
+    def lower(self, **options: Any) -> "_Rebuilding":
+        if getattr(options.get("_private_parameters"), "for_export", False):
+            raise ValueError(
+                f"Step {self._stage.fun_name} can't be exported for this state, because it adds "
+                "or replaces leaves and so couldn't take what it returns. Export it for the state "
+                "that it returns, such as jax.eval_shape(step, state, ...)[0]."
+            )
+        return _Rebuilding(self._stage.lower(**options))
+
+    def compile(self, *args: Any, **kwargs: Any) -> "_Rebuilding":
+        return _Rebuilding(self._stage.compile(*args, **kwargs))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return structure.rebuild(*self._stage(*args, **kwargs))
