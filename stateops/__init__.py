@@ -1,5 +1,6 @@
 """In-place state for JAX, without giving up pure functions."""
 
+from stateops import _serialization  # noqa: F401
 from stateops._audit.explain import assert_in_place, explain
 from stateops._audit.report import Report
 from stateops._buffers.kv_cache import KVCache
