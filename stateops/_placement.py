@@ -55,12 +55,24 @@ def place(x: Array, to: Placement) -> Array:
             if (layout := placement_of(x).layout) and not _is_row_major(layout):
                 # `device_put` in jax 0.10 mislabels a custom layout that it moves.
                 x = jax.device_put(x, Format(Layout(tuple(range(x.ndim))), x.sharding))
-            x = _bits.exactly(lambda bits: jax.device_put(bits, to.sharding))(x)
+            x = _bits.exactly(functools.partial(_put, sharding=to.sharding))(x)
         if to.layout is not None and placement_of(x).layout != to.layout:
             return jax.device_put(x, Format(to.layout, to.sharding or x.sharding))
         if to.sharding is not None and to.committed and not x.committed:
             return jax.device_put(x, to.sharding)
     return x
+
+
+def _put(x: Array, sharding: Sharding) -> Array:
+    """`device_put`, which spreads over processes neither a key nor a NaN, as unequal to itself."""
+    if sharding.is_fully_addressable or not x.is_fully_addressable:
+        return jax.device_put(x, sharding)
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(_put(jax.random.key_data(x), sharding), dtype=x.dtype)
+    if jnp.issubdtype(x.dtype, jnp.complexfloating):
+        return lax.complex(_put(x.real, sharding), _put(x.imag, sharding))
+    bits = jnp.dtype(f"uint{8 * x.dtype.itemsize}") if x.dtype.itemsize >= 4 else x.dtype
+    return _bits.view(jax.device_put(_bits.view(x, bits), sharding), x.dtype)
 
 
 def _is_row_major(layout: Layout) -> bool:

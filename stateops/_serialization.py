@@ -13,10 +13,12 @@ import numpy as np
 from jax.tree_util import KeyPath, keystr
 
 from stateops._arrays import as_array, describe
+from stateops._buffers.kv_cache import KVCache
+from stateops._buffers.ring import RingBuffer
 from stateops._placement import place, placement_of
 from stateops._resources import Resources
 
-_TYPES: tuple[type, ...] = (Resources,)
+_TYPES: tuple[type, ...] = (Resources, KVCache, RingBuffer)
 _FLAX = "flax.serialization"
 
 Path = tuple[str, ...]

@@ -28,7 +28,9 @@ def is_known(x: Any) -> bool:
     """Whether this process can read the value of `x` now."""
     if isinstance(x, jax.core.Tracer):
         return False
-    return not isinstance(x, Array) or x.is_fully_addressable or x.is_fully_replicated
+    if not isinstance(x, Array) or x.is_fully_addressable:
+        return True
+    return x.is_fully_replicated and bool(x.sharding.addressable_devices)
 
 
 def vary_like(x: Array, *others: Array) -> Array:

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from stateops._arrays import as_array, cast, has_tracer, kind_of, on_host
+from stateops._arrays import as_array, cast, kind_of, on_host
 from stateops._ownership import fresh
-from stateops._tracing import is_eager
+from stateops._tracing import is_eager, is_known
 
 _DEFAULTS: dict[Any, Any] = {
     bool: np.bool_,
@@ -40,7 +40,7 @@ def assign_value(shape: int | Sequence[int], values: Any, dtype: DTypeLike | Non
     """
     sizes = _sizes(shape)
     array: Any
-    if has_tracer(values):
+    if not all(map(is_known, jax.tree.leaves(values))):
         array = as_array(values, "values")
         kind = kind_of(array.dtype)
     else:
@@ -61,10 +61,10 @@ def assign_value(shape: int | Sequence[int], values: Any, dtype: DTypeLike | Non
     target = jax.dtypes.canonicalize_dtype(target)
     if kind_of(target) is int and not np.can_cast(array.dtype, target):
         raise TypeError(
-            f"values is a traced {array.dtype} array, so it can't be checked to fit {target}. "
-            "Cast it with .astype() first."
+            f"values is a traced {array.dtype} array, or spans processes, so it can't be "
+            f"checked to fit {target}. Cast it with .astype() first."
         )
-    return array.astype(target).reshape(sizes)
+    return fresh(array.astype(target).reshape(sizes))
 
 
 def _sizes(shape: Any) -> tuple[int, ...]:
