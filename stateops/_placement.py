@@ -68,7 +68,8 @@ def _put(x: Array, sharding: Sharding) -> Array:
     if sharding.is_fully_addressable or not x.is_fully_addressable:
         return jax.device_put(x, sharding)
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(_put(jax.random.key_data(x), sharding), dtype=x.dtype)
+        data = _put(jax.random.key_data(x), sharding)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
     if jnp.issubdtype(x.dtype, jnp.complexfloating):
         return lax.complex(_put(x.real, sharding), _put(x.imag, sharding))
     bits = jnp.dtype(f"uint{8 * x.dtype.itemsize}") if x.dtype.itemsize >= 4 else x.dtype

@@ -64,6 +64,8 @@ def assign_value(shape: int | Sequence[int], values: Any, dtype: DTypeLike | Non
             f"values is a traced {array.dtype} array, or spans processes, so it can't be "
             f"checked to fit {target}. Cast it with .astype() first."
         )
+    if any((sharding := jax.typeof(array).sharding).spec):  # explicit axes restrict a reshape
+        array = jax.sharding.reshard(array, sharding.update(spec=jax.P()))
     return fresh(array.astype(target).reshape(sizes))
 
 
