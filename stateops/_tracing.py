@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax import Array, lax
 from jax.extend.core import get_opaque_trace_state
+from jax.sharding import AbstractMesh
 
 with jax.core.eval_context():
     _EAGER = get_opaque_trace_state()
@@ -31,6 +32,12 @@ def is_known(x: Any) -> bool:
     if not isinstance(x, Array) or x.is_fully_addressable:
         return True
     return x.is_fully_replicated and bool(x.sharding.addressable_devices)
+
+
+def mesh_of(*avals: Any) -> AbstractMesh:
+    """The current mesh or, where none is set, that of the first array which has one."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in avals)]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
 def vary_like(x: Array, *others: Array) -> Array:

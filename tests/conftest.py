@@ -13,7 +13,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-from stateops._kernels.choose import IMPLEMENTATIONS  # noqa: E402
+from fitted import fitted  # noqa: E402
+
+from stateops._kernels.case import Target  # noqa: E402
+from stateops._kernels.choose import IMPLEMENTATIONS, PALLAS  # noqa: E402
 
 
 @pytest.fixture(params=[False, True], ids=["x32", "x64"])
@@ -22,15 +25,31 @@ def x64(request):
         yield request.param
 
 
-@pytest.fixture(params=IMPLEMENTATIONS[:3])
+@pytest.fixture(params=IMPLEMENTATIONS)
 def implementation(request):
-    return request.param
+    """Each one on the default device if it runs there, and otherwise on a CPU."""
+    name, platform = (
+        request.param,
+        {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend()),
+    )
+    runs = name in ("slices", "scatter") or PALLAS.get(name) == platform
+    if runs and name in PALLAS and platform == "cuda":
+        runs = Target(platform).capability >= (9 if name == "mosaic_gpu" else 8)
+    with jax.default_device(None if runs else jax.devices("cpu")[0]):
+        yield name
+
+
+@pytest.fixture
+def copy(implementation):
+    """`sequence_slice` through each implementation, for rows of any shape."""
+    return fitted(implementation)
 
 
 @pytest.fixture(params=["slices", "scatter", "callback"])
 def portable(request):
     """An implementation that a CPU compiles, rather than interprets."""
-    return request.param
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield request.param
 
 
 @pytest.fixture

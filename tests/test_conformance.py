@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from fitted import moves
 
 import stateops as so
 
@@ -128,6 +129,13 @@ def test_case(case):
 
 
 @cases(sequence_slice=True)
-def test_sequence_slice_case(case, implementation):
-    options = {"mode": "drop", "implementation": implementation}
-    check(case, lambda **inputs: {"output": so.sequence_slice(**inputs, **options)})
+def test_sequence_slice_case(case, implementation, copy):
+    def run(source, destination, **inputs):
+        dtype = destination.dtype
+        if source.dtype == dtype and not moves(implementation, dtype):
+            source, destination = (x[..., None].view(np.uint8) for x in (source, destination))
+            result = np.array(copy(source, destination, **inputs, mode="drop"))
+            return {"output": result.view(dtype)[..., 0]}
+        return {"output": copy(source, destination, **inputs, mode="drop")}
+
+    check(case, run)

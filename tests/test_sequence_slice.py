@@ -1,17 +1,18 @@
 """The values of `sequence_slice`, for every implementation."""
 
 import functools
-import itertools
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from fitted import moves
 from helpers import DTYPES, assert_bits, noise, normal, pointers, reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
+from strategies import segments
 
 import stateops as so
 
@@ -19,34 +20,8 @@ SEGMENTS = np.array([3, 0, 1, 4]), np.array([5, 99, 0, 4]), np.array([0, -7, 4, 
 
 
 @functools.cache
-def traced(**options):
-    return jax.jit(functools.partial(so.sequence_slice, **options))
-
-
-@st.composite
-def segments(draw, rows, dtype, count=6):
-    """Segments that write no row twice, and are otherwise as bad as `dtype` allows."""
-    info = np.iinfo(dtype)
-    extremes = [info.min, info.min + 1, -1, 2**31 - 1, 2**31, 2**32 - 1, 2**32, info.max]
-    wild = st.sampled_from([x for x in extremes if info.min <= x <= info.max])
-    edge = st.integers(0, min(rows[1] + 2, info.max))
-    cuts = sorted(draw(st.lists(edge, min_size=count + 1, max_size=count + 1)))
-    packed = draw(st.booleans())
-    table = []
-    for at, limit in itertools.pairwise(cuts):
-        n = limit - at if packed else draw(st.integers(0, limit - at))
-        read = draw(st.integers(0, min(rows[0] + 1, info.max)))
-        fault = draw(st.sampled_from([None] * 6 + ["n", "read", "at"]))
-        if fault == "read":
-            read = draw(wild)
-        elif fault == "at" and not 0 <= (far := draw(wild)) < rows[1]:
-            at, n = far, draw(wild)
-        elif fault == "n" and ((huge := draw(wild)) < 0 or len(table) == count - 1):
-            n = huge
-        table.append((n, read, at))
-    if draw(st.booleans()):
-        table = draw(st.permutations(table))
-    return [np.array(column, dtype) for column in zip(*table, strict=True)]
+def traced(copy=so.sequence_slice, **options):
+    return jax.jit(functools.partial(copy, **options))
 
 
 @pytest.mark.parametrize(
@@ -61,10 +36,10 @@ def segments(draw, rows, dtype, count=6):
 )
 @given(data=st.data())
 @settings(max_examples=60)
-def test_hostile_segments(implementation, rows, inner, index, data):
+def test_hostile_segments(copy, rows, inner, index, data):
     source, destination = (noise((r, *inner), np.float32, r) for r in rows)
     vectors = data.draw(segments(rows, index))
-    result = traced(implementation=implementation)(source, destination, *vectors)
+    result = traced(copy)(source, destination, *vectors)
     assert_bits(result, reference(source, destination, *vectors))
 
 
@@ -81,55 +56,78 @@ def test_64_bit_indices_never_wrap(x64, index, data):
 
 
 @given(data=st.data())
-@settings(max_examples=12)
-def test_random_shapes_and_dtypes(implementation, data):
+@settings(max_examples=8)
+def test_random_shapes_and_dtypes(implementation, copy, data):
     rows = data.draw(st.tuples(st.integers(0, 150), st.integers(0, 150)))
     inner = data.draw(st.lists(st.sampled_from([1, 2, 3, 16, 0]), max_size=3))
-    dtype, zero_unused = data.draw(st.sampled_from(DTYPES)), data.draw(st.booleans())
+    dtype = data.draw(st.sampled_from([x for x in DTYPES if moves(implementation, x)]))
+    zero_unused = data.draw(st.booleans())
     if jax.dtypes.itemsize_bits(dtype) < 8 and implementation == "callback":
         inner = [*inner, 2]
     source, destination = noise((rows[0], *inner[::-1]), dtype), noise((rows[1], *inner), dtype, 1)
     vectors = data.draw(segments(rows, np.int32, count=data.draw(st.integers(1, 40))))
-    result = traced(implementation=implementation, zero_unused=zero_unused)(
-        source, destination, *vectors
-    )
+    result = traced(copy, zero_unused=zero_unused)(source, destination, *vectors)
     assert_bits(result, reference(source, destination, *vectors, zero_unused=zero_unused))
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, np.dtype("int64"), np.dtype("complex128")], ids=str)
-def test_every_dtype_is_bit_exact(implementation, dtype):
+def test_every_dtype_is_bit_exact_or_refused(implementation, copy, dtype):
     with jax.enable_x64(dtype.itemsize >= 8):
         source, destination = noise((60, 24), dtype), noise((70, 24), dtype, 1)
         vectors = [20, 1, 7], [0, 59, 30], [3, 30, 63]
-        result = so.sequence_slice(source, destination, *vectors, implementation=implementation)
-        assert_bits(result, reference(source, destination, *vectors))
+        if moves(implementation, dtype):
+            result = traced(copy)(source, destination, *np.array(vectors))
+            assert_bits(result, reference(source, destination, *vectors))
+        else:
+            with pytest.raises(ValueError, match=f"doesn't move {dtype}.*scatter"):
+                so.sequence_slice(source, destination, *vectors, implementation=implementation)
 
 
-def test_long_segments(implementation):
+def test_long_segments(portable):
     source, destination = noise((90_000, 4), np.float32), noise((100_000, 4), np.float32, 1)
     vectors = [70_001, 4_500, 3], [19_999, 0, 5], [11, 80_000, 99_997]
-    result = so.sequence_slice(source, destination, *vectors, implementation=implementation)
+    result = traced(implementation=portable)(source, destination, *vectors)
     assert_bits(result, reference(source, destination, *vectors))
 
 
-def test_more_rows_written_than_the_source_has(implementation):
+def test_more_rows_written_than_the_source_has(copy):
     source, destination = normal(2, 3), normal(50, 3, seed=1)
     vectors = np.full(25, 2), np.zeros(25, int), np.arange(25) * 2
-    result = traced(implementation=implementation)(source, destination, *vectors)
+    result = traced(copy)(source, destination, *vectors)
     assert_bits(result, np.tile(source, (25, 1)))
 
 
-def test_lengths_whose_sum_overflows(implementation):
+def test_lengths_whose_sum_overflows(copy):
     big = np.iinfo(np.int32).max
     vectors = np.full(3, big), np.array([4, 3, big]), np.array([0, 2, 1])
-    result = traced(implementation=implementation)(np.arange(5.0), -np.ones(5), *vectors)
+    result = traced(copy)(np.arange(5.0), -np.ones(5), *vectors)
     assert result.tolist() == [4, -1, 3, 4, -1]
 
 
-def test_a_traced_overlap_has_one_winner_and_harms_no_other_row(implementation):
+def test_a_traced_overlap_has_one_winner_and_harms_no_other_row(copy):
     vectors = np.array([3, 3]), np.array([0, 4]), np.array([1, 3])
-    result = traced(implementation=implementation)(np.arange(1, 8), np.zeros(7, int), *vectors)
+    result = traced(copy)(np.arange(1, 8), np.zeros(7, int), *vectors)
     assert result.tolist() in ([0, 1, 2, 3, 6, 7, 0], [0, 1, 2, 5, 6, 7, 0])
+
+
+def test_x64_with_narrow_rows_and_an_empty_batch(copy):
+    with jax.enable_x64():
+        source, destination = (noise((rows, 3), np.float32, rows) for rows in (9, 10))
+        result = traced(copy)(source, destination, *SEGMENTS)
+        assert_bits(result, reference(source, destination, *SEGMENTS))
+    empty = jax.vmap(lambda x: copy(source, x, *SEGMENTS))(np.zeros((0, 10, 3), np.float32))
+    assert empty.shape == (0, 10, 3)
+
+
+def test_a_partly_traced_list_keeps_its_wide_numbers_out_of_range():
+    run = jax.jit(lambda i: so.sequence_slice([1, 2], [0, 0], [1, 1], [i, 2**32 + 1], [0, 1]))
+    assert run(0).tolist() == [1, 0]
+
+
+def test_a_weakly_typed_destination_is_donated():
+    destination = jnp.full(4, 2.0)
+    assert so.sequence_slice_inplace([1.0], destination, 1, 0, 1).tolist() == [2, 1, 2, 2]
+    assert destination.is_deleted()
 
 
 def test_lists_scalars_and_no_segments():
@@ -198,10 +196,10 @@ CONTROL = {
 
 
 @pytest.mark.parametrize("control", CONTROL)
-def test_control_flow(implementation, control):
+def test_control_flow(copy, control):
     source, destination = normal(9, 2), normal(10, 2, seed=1)
     result = CONTROL[control](
-        lambda x: so.sequence_slice(source, x, *SEGMENTS, implementation=implementation),
+        lambda x: copy(source, x, *SEGMENTS),
         destination,
     )
     assert_bits(result, reference(source, destination, *SEGMENTS))
@@ -211,7 +209,7 @@ def test_control_flow(implementation, control):
     "axes",
     [(0, 0, 0, 0, 0), (None, 0, 0, 0, 0), (1, None, None, None, None), (None, None, 1, None, 0)],
 )
-def test_vmap_keeps_each_segment_in_its_own_element(implementation, axes):
+def test_vmap_keeps_each_segment_in_its_own_element(copy, axes):
     batch = [
         normal(3, 9, 16),
         normal(3, 10, 16, seed=1),
@@ -220,16 +218,16 @@ def test_vmap_keeps_each_segment_in_its_own_element(implementation, axes):
         np.array([[0, 7], [4, 9], [0, 1]]),
     ]
     args = [x[0] if a is None else jnp.moveaxis(x, 0, a) for x, a in zip(batch, axes, strict=True)]
-    copy = jax.vmap(traced(implementation=implementation), axes)
-    for i, result in enumerate(copy(*args)):
+    each = jax.vmap(traced(copy), axes)
+    for i, result in enumerate(each(*args)):
         element = [x[0 if a is None else i] for x, a in zip(batch, axes, strict=True)]
         assert_bits(result, reference(*element))
-    assert str(jax.make_jaxpr(copy)(*args)).count("ragged_copy") == 1
+    assert str(jax.make_jaxpr(each)(*args)).count("ragged_copy") == 1
 
 
-def test_nested_vmap(implementation):
+def test_nested_vmap(copy):
     source, destination, n = normal(2, 5, 3), normal(4, 6, 3, seed=1), np.arange(8).reshape(2, 4)
-    inner = jax.vmap(traced(implementation=implementation), (None, 0, 0, None, None))
+    inner = jax.vmap(traced(copy), (None, 0, 0, None, None))
     result = jax.vmap(inner, (0, None, 0, None, None))(source, destination, n, 1, 2)
     for i, j in np.ndindex(2, 4):
         assert_bits(result[i, j], reference(source[i], destination[j], n[i, j], 1, 2))

@@ -72,7 +72,7 @@ def _carried(value: Value, held: Held) -> int:
         return counts[0]
     if op in WRITES:
         return counts[0] + counts[1] * value.turns
-    if op == "concatenate" or value.instruction.opcode == "custom-call" and op == "join":
+    if op == "concatenate" or (value.instruction.opcode == "custom-call" and op == "join"):
         return sum(counts)
     if op == "join":
         return max(counts)

@@ -143,9 +143,9 @@ class _Program:
         for parameter, held in self._held.items():
             size = parameter.shape.size
             whole = (x for x, count in held.items() if 2 * count * x.turns >= size)
-            found |= {x: self._paths[parameter] for x in whole}
+            found |= dict.fromkeys(whole, self._paths[parameter])
         loose = (x for x in self._flow.values if x.op == "copy" and x.loops and x not in found)
-        found |= {x: None for x in loose}
+        found |= dict.fromkeys(loose)
         return [
             Temporary(path, x.op, _bytes([x]), bool(x.loops), self._source([x, *x.users]))
             for x, path in found.items()

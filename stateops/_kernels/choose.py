@@ -12,7 +12,7 @@ from stateops import _bits, _compat
 from stateops._arrays import nbytes
 from stateops._kernels import scatter
 from stateops._kernels.case import Case
-from stateops._kernels.segments import MAX_INDEX, Action, Kernel, Segments
+from stateops._kernels.segments import MAX_INDEX, Action, Kernel, Segments, never
 
 # The Pallas kernels, with the platform of each. On a CPU they run in the interpreter.
 PALLAS = {"mosaic_gpu": "cuda", "triton": "cuda", "mosaic_tpu": "tpu"}
@@ -51,7 +51,7 @@ def _drawback(name: str, case: Case) -> str | None:
     """Why an implementation isn't picked, though it may be asked for by name."""
     target, size = case.target, max(nbytes(case.source), nbytes(case.destination))
     if name in ("slices", "callback") and target.partitioned:
-        return "it would gather sharded arrays"
+        return "it would gather arrays that are sharded on automatic mesh axes"
     if name == "callback" and not _cpu_converts(case.dtype):
         return f"XLA moves {case.dtype} as it is"
     if name == "callback" and size <= _CHEAP_TO_CONVERT_BYTES:
@@ -60,6 +60,8 @@ def _drawback(name: str, case: Case) -> str | None:
         return "an exported program may run on other hardware"
     if name == "mosaic_tpu" and target.kind not in _CHECKED_TPUS:
         return f"it hasn't been checked for {target.kind}"
+    if name == "slices" and target.platform == "tpu" and case.dtype == jnp.bool_:
+        return "XLA would copy the buffer into another layout"
     if name == "mosaic_tpu" and len(case.inner) == 1 and case.source.size > case.destination.size:
         tile = 32 // case.dtype.itemsize
         if case.source.shape[case.axis] % tile:
@@ -77,7 +79,7 @@ def obstacle(name: str, case: Case) -> str | None:
     if target.platform not in ("cpu", PALLAS.get(name)):
         return f"it doesn't run on {target.platform}"
     if target.partitioned:
-        return "it would gather sharded arrays, unless called inside shard_map"
+        return "it would gather arrays that are sharded on automatic mesh axes"
     try:
         return _module(name).obstacle(case)
     except ImportError as error:
@@ -91,6 +93,8 @@ def kernel_for(name: str | None, case: Case) -> Kernel:
     if name == "callback" and case.target.exported and not why:
         # No fallback here: every other way takes a pass over the buffer, so it must be asked for.
         why = 'a host callback can\'t be exported, as "slices" can'
+    if name == "triton" and case.target.exported and case.target.platform == "cuda" and not why:
+        why = "jax.export refuses Triton's custom call"
     if why:
         raise ValueError(
             f'sequence_slice can\'t use implementation="{name}": {why}. '
@@ -99,10 +103,14 @@ def kernel_for(name: str | None, case: Case) -> Kernel:
     on_cpu, kernel = case.target.platform == "cpu", _module(name).write
     if name == "slices":
         kernel = functools.partial(kernel, on_cpu=on_cpu)
+    if name == "scatter" and case.target.partitioned:
+        kernel = scatter.write_partitioned
     if name in PALLAS:
         kernel = functools.partial(_sum_by_scatter, functools.partial(kernel, interpret=on_cpu))
     if on_cpu and name != "callback" and _cpu_converts(case.dtype):
         kernel = functools.partial(_on_bits, kernel)
+    if name != "scatter" or not case.target.partitioned:
+        kernel = functools.partial(_zero_last, kernel)
     return kernel
 
 
@@ -123,6 +131,16 @@ def _sum_by_scatter(
 ) -> Array:
     """Leaves sums to XLA: blocks that add to one row would race."""
     return (scatter.write if action == "add" else kernel)(source, destination, segments, action)
+
+
+def _zero_last(
+    kernel: Kernel, source: Array, destination: Array, segments: Segments, action: Action
+) -> Array:
+    """Makes the lengths of the rows to zero depend on `source`."""
+    if action == "zero":
+        probe = source[(..., *(0,) * (source.ndim - segments.axis), None)]
+        segments = segments._replace(n=jnp.where(never(probe), 0, segments.n))
+    return kernel(source, destination, segments, action)
 
 
 def _on_bits(

@@ -14,6 +14,8 @@ from stateops import _compat
 from stateops._kernels.case import Case, Target
 from stateops._kernels.choose import kernel_for
 from stateops._kernels.segments import Kernel, Segments
+from stateops._kernels.sharded import split_of
+from stateops._tracing import mesh_of
 
 _NEED_X64 = ("int64", "uint64", "float64", "complex128")
 
@@ -36,11 +38,7 @@ def run_take(kernel: Kernel, cotangent: Array, *indices: Array, source: Any) -> 
     dtype = np.float32 if source.dtype.itemsize < 4 else source.dtype
     zeros = jnp.zeros(_with_rows_like(source, cotangent, segments), dtype)
     taken = kernel(cotangent, zeros, segments.reversed(), "add")
-    # XLA copies the whole cotangent unless it knows that the read comes before the write. So the
-    # lengths depend on what was read, through a test that never holds and that XLA can't fold.
-    probe = taken[(..., *(0,) * (taken.ndim - segments.axis), None)].real
-    n = jnp.where((probe < 0) & (probe > 0), 0, segments.n)
-    rest = kernel(taken, cotangent, segments._replace(n=n), "zero")
+    rest = kernel(taken, cotangent, segments, "zero")
     return [taken.astype(source.dtype).reshape(source.shape), rest]
 
 
@@ -68,19 +66,20 @@ def lower(
     partitioned = _is_partitioned(module.axis_context)
     target = Target(platform, partitioned, module.lowering_parameters.for_export)
     source, destination = params.get("source", ctx.avals_in[0]), ctx.avals_in[-4]
-    kernel = kernel_for(implementation, Case(target, source, destination, ctx.avals_in[-1].shape))
+    case, mesh = Case(target, source, destination, ctx.avals_in[-1].shape), mesh_of(*ctx.avals_in)
+    if split := split_of(case, mesh, implementation):
+        kernel = split.per_shard(kernel_for(implementation, split.local))
+    else:
+        kernel = kernel_for(implementation, case)
 
-    # The kernels see plain arrays, with explicit mesh axes left to XLA to partition.
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.empty:
-        mesh = next((a.sharding.mesh for a in ctx.avals_in if not a.sharding.mesh.empty), mesh)
+    # The kernels see plain arrays, so explicit mesh axes become automatic ones.
     automatic = mesh
     if mesh.explicit_axes:
         automatic = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
 
     def plain(*args: Array) -> list[Array]:
         results = run(kernel, *args, **params)
-        if not mesh.explicit_axes:
+        if mesh.auto_axes or not mesh.explicit_axes:  # a constraint would gather automatic axes
             return results
         shardings = [NamedSharding(automatic, aval.sharding.spec) for aval in ctx.avals_out]
         return lax.with_sharding_constraint(results, shardings)

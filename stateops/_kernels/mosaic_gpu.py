@@ -13,12 +13,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from stateops._kernels.balance import BLOCKS, find_segment, numbered
 from stateops._kernels.case import Case
-from stateops._kernels.segments import MAX_INDEX, Action, Segments
+from stateops._kernels.segments import MAX_INDEX, Action, Segments, like
 
 _THREADS = 128
 _TILE_BYTES = 16 << 10  # eight 16-byte loads in flight for each thread
-_DTYPES = {"bfloat16", "float16", "float32", "float8_e4m3fn", "float8_e5m2"}
-_DTYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32)}
+DTYPES = {"bfloat16", "float16", "float32", "float8_e4m3fn", "float8_e5m2"}
+DTYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32)}
 
 
 def obstacle(case: Case) -> str | None:
@@ -26,7 +26,7 @@ def obstacle(case: Case) -> str | None:
     # Compiling it for an older card aborts the process.
     if case.target.platform == "cuda" and case.target.capability < 9:
         return f"it needs a card from Hopper on, and this is {case.target.kind}"
-    if case.dtype.name not in _DTYPES:
+    if case.dtype.name not in DTYPES:
         return f"it doesn't move {case.dtype}"
     if (width := math.prod(case.inner)) % _THREADS:
         return f"a row must have a multiple of {_THREADS} elements, not {width}"
@@ -59,7 +59,7 @@ def write(
         # Pallas's effect-free interpreter runs only through `pallas_call`.
         result = pl.pallas_call(
             lambda _, *refs: body(pl.program_id(0), *refs),
-            jax.ShapeDtypeStruct(buffer.shape, buffer.dtype),
+            like(buffer),
             grid=(blocks,),
             input_output_aliases={0: 0},
             interpret=True,

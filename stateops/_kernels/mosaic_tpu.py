@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -17,14 +16,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from stateops._kernels.case import Case
-from stateops._kernels.segments import Action, Segments, flat
+from stateops._kernels.segments import Action, Segments, flat, like
 
 _LANES = 128
 _IN_FLIGHT = 8
 _MAX_SEGMENTS = 65_536  # the index vectors have to fit in scalar memory
 _WINDOW_BYTES = 1 << 20
-_DTYPES = {"float32", "int32", "uint32", "bfloat16", "int16", "uint16", "int8", "uint8"}
-_DTYPES |= {"float8_e4m3fn", "float8_e5m2"}
+DTYPES = {"float32", "int32", "uint32", "bfloat16", "int16", "uint16", "int8", "uint8"}
+DTYPES |= {"float8_e4m3fn", "float8_e5m2"}
 
 
 def _tile_rows(dtype: Any) -> int:
@@ -34,7 +33,9 @@ def _tile_rows(dtype: Any) -> int:
 def obstacle(case: Case) -> str | None:
     """Why this kernel can't serve `case` without XLA copying the buffer, if it can't."""
     dtype, inner = case.dtype, case.inner
-    if dtype.name not in _DTYPES:
+    if case.target.platform == "tpu" and "TPU" not in case.target.kind:
+        return "it needs to know the chip, from a local device or an abstract mesh"
+    if dtype.name not in DTYPES:
         return f"it doesn't move {dtype}"
     if (count := math.prod(case.indices)) > _MAX_SEGMENTS:
         return f"it takes at most {_MAX_SEGMENTS} segments, not {count}"
@@ -42,7 +43,7 @@ def obstacle(case: Case) -> str | None:
         return f"the last axis of a row must be a multiple of {_LANES}, and a row is {inner}"
     if len(inner) > 1:
         heads = inner[-2]
-        if heads % 8 and (heads not in (1, 2, 4) or heads * dtype.itemsize < 4):
+        if heads % 8 and (heads not in (2, 4) or heads * dtype.itemsize < 4):
             return f"XLA would copy rows of shape {inner} into another layout"
         too_wide = math.prod(inner) * dtype.itemsize > _WINDOW_BYTES
     else:
@@ -82,7 +83,7 @@ def write(
 
     call = pl.pallas_call(
         ragged_copy,
-        jax.ShapeDtypeStruct(arrays[0].shape, dtype),
+        like(arrays[0]),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=3,
             grid=(1,),

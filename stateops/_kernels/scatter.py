@@ -5,40 +5,71 @@ Batch axes stay axes, so that XLA can partition the work along any sharding.
 
 import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from stateops._kernels.segments import Action, Segments
+from stateops._kernels.segments import Action, Segments, never
 
 # No static bound on the rows moved is cheap, so loops take chunks of falling size until done.
 _CHUNK_BYTES = (16 << 20, 1 << 20, 64 << 10)
 
+_Fetch = Callable[[Array], Any]  # from source row numbers to what is written for them
+
 
 def write(source: Array, destination: Array, segments: Segments, action: Action) -> Array:
     """Numbers the rows to move, and moves them a chunk at a time. See `Kernel`."""
-    axis = segments.axis
-    ends = jnp.cumsum(segments.n, axis=axis, dtype=np.int32)
+    fetch = functools.partial(_gather, source) if action != "zero" else lambda _: 0
+    return _until_done(fetch, destination, segments, action, _chunks(source, destination, segments))
+
+
+def write_partitioned(
+    source: Array, destination: Array, segments: Segments, action: Action
+) -> Array:
+    """As `write`, with nothing in it that makes the shards of a batch or of a row communicate."""
+    axis, chunks = segments.axis, _chunks(source, destination, segments)
+
+    def fetch(index: Array) -> Array:
+        if action == "zero":
+            return never(lax.slice_in_dim(source, 0, 1, axis=axis))
+        if action == "add":
+            return _gather(source, index)
+        # Or XLA would move the cast to bits out of the loop, and make it for the whole source.
+        return _gather_bits(*lax.optimization_barrier((source, index)))
+
+    if not axis:
+        return _until_done(fetch, destination, segments, action, chunks)
+    # Shards would have to agree on a run-time count of turns, so take the most that can be needed.
+    rows = source.shape[axis], destination.shape[axis]
+    most = min(segments.n.shape[-1] * min(rows), rows[action != "add"])
+    turns, ends = -(-most // chunks[0]), _ends(segments)
+    chunk = -(-most // turns)
+
+    def turn(i: Array, buffer: Array) -> Array:
+        return _move(fetch, buffer, segments, ends, action, i * chunk, chunk)
+
+    return lax.fori_loop(0, turns, turn, destination, unroll=turns == 1)
+
+
+def _ends(segments: Segments) -> Array:
+    return jnp.cumsum(segments.n, axis=segments.axis, dtype=np.int32)
+
+
+def _until_done(
+    fetch: _Fetch, destination: Array, segments: Segments, action: Action, chunks: list[int]
+) -> Array:
+    ends = _ends(segments)
     total = ends[..., -1].max()
 
     def turn(carry: tuple[Array, Array], chunk: int) -> tuple[Array, Array]:
         done, buffer = carry
-        locate = functools.partial(_locate, done + jnp.arange(chunk, dtype=np.int32))
-        for _ in range(axis):
-            locate = jax.vmap(locate)
-        reads, writes, valid = locate(ends, segments)
-        if action == "zero":
-            rows = jnp.zeros(reads.shape + buffer.shape[axis + 1 :], buffer.dtype)
-        else:
-            rows = _gather(source, jnp.where(valid, reads, 0)).astype(buffer.dtype)
-        writes = jnp.where(valid, writes, buffer.shape[axis])
-        return done + jnp.minimum(chunk, total - done), _scatter(
-            buffer, writes, rows, action == "add"
-        )
+        buffer = _move(fetch, buffer, segments, ends, action, done, chunk)
+        return done + jnp.minimum(chunk, total - done), buffer
 
-    chunks = _chunks(source, destination, segments)
     carry = jnp.int32(0), destination
     for chunk, smaller in zip(chunks, [*chunks[1:], 0], strict=True):
         # A part-filled chunk is worth it once the smaller one would need more than four turns.
@@ -49,6 +80,26 @@ def write(source: Array, destination: Array, segments: Segments, action: Action)
             carry,
         )
     return carry[1]
+
+
+def _move(
+    fetch: _Fetch,
+    buffer: Array,
+    segments: Segments,
+    ends: Array,
+    action: Action,
+    first: Array,
+    chunk: int,
+) -> Array:
+    """Moves the rows numbered from `first`, `chunk` of them in each batch element."""
+    axis = segments.axis
+    locate = functools.partial(_locate, (first + jnp.arange(chunk)).astype(np.int32))
+    for _ in range(axis):
+        locate = jax.vmap(locate)
+    reads, writes, valid = locate(ends, segments)
+    rows = jnp.asarray(fetch(jnp.where(valid, reads, 0))).astype(buffer.dtype)
+    rows = jnp.broadcast_to(rows, reads.shape + buffer.shape[axis + 1 :])
+    return _scatter(buffer, jnp.where(valid, writes, buffer.shape[axis]), rows, action == "add")
 
 
 def _chunks(source: Array, destination: Array, segments: Segments) -> list[int]:
@@ -89,6 +140,16 @@ def _gather(x: Array, index: Array) -> Array:
     )
     sizes = (1,) * (len(own) + 1) + inner
     return lax.gather(x, index[..., None], numbers, sizes, mode="promise_in_bounds")
+
+
+def _gather_bits(x: Array, index: Array) -> Array:
+    """XLA gathers across shards by a sum, which as floats would lose -0.0 and NaN payloads."""
+    if jnp.issubdtype(x.dtype, jnp.complexfloating):
+        return lax.complex(_gather_bits(x.real, index), _gather_bits(x.imag, index))
+    if not jnp.issubdtype(x.dtype, jnp.floating) or x.dtype.itemsize * 8 != jnp.finfo(x.dtype).bits:
+        return _gather(x, index)
+    bits = lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
+    return lax.bitcast_convert_type(_gather(bits, index), x.dtype)
 
 
 def _scatter(x: Array, index: Array, rows: Array, add: bool) -> Array:

@@ -3,6 +3,7 @@
 import math
 from typing import Literal, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -41,8 +42,22 @@ class Kernel(Protocol):
         """Returns `destination` with the segments' rows updated.
 
         `"copy"` writes the rows of `source`. `"add"` adds them, in the dtype of `destination`, and
-        may hit a row many times. `"zero"` writes zeros, and uses only the shape of `source`.
+        may hit a row many times. `"zero"` writes zeros, but not until `source` is computed.
         """
+
+
+def like(x: Array) -> jax.ShapeDtypeStruct:
+    """The type of a kernel's output. Inside `shard_map`, Pallas needs its manual axes too."""
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, manual_axis_type=jax.typeof(x).manual_axis_type)
+
+
+def never(x: Array) -> Array:
+    """False for every element of `x`, by a test that XLA can't fold.
+
+    XLA copies a whole buffer unless it knows that a read of it comes before the write. Making the
+    write depend on this test of what was read tells it so.
+    """
+    return (x.real < 0) & (x.real > 0)
 
 
 def flat(source: Array, destination: Array, segments: Segments) -> Segments:

@@ -4,7 +4,6 @@ import functools
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -13,12 +12,12 @@ from jax.experimental.pallas import triton as pltriton
 
 from stateops._kernels.balance import BLOCKS, find_segment, numbered
 from stateops._kernels.case import Case
-from stateops._kernels.segments import Action, Segments
+from stateops._kernels.segments import Action, Segments, like
 
 _TILE_BYTES = 16 << 10
 _TILE_ROWS = 512  # each row of a tile searches for its segment, which takes registers
-_DTYPES = {"bfloat16", "float8_e5m2"} | {f"float{bits}" for bits in (16, 32, 64)}
-_DTYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+DTYPES = {"bfloat16", "float8_e5m2"} | {f"float{bits}" for bits in (16, 32, 64)}
+DTYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 
 
 def obstacle(case: Case) -> str | None:
@@ -26,7 +25,7 @@ def obstacle(case: Case) -> str | None:
     target = case.target
     if target.platform == "cuda" and (target.capability < 8 or "NVIDIA" not in target.kind):
         return f"it needs an NVIDIA card from Ampere on, and this is {target.kind}"
-    if case.dtype.name not in _DTYPES:
+    if case.dtype.name not in DTYPES:
         return f"it doesn't move {case.dtype}"
     # Pallas switches to 64-bit offsets by size in bytes, but its 32-bit ones are signed.
     sizes = (x.size for x in (case.source, case.destination))
@@ -51,7 +50,7 @@ def write(
     sources = [source.reshape(-1, width)] if action == "copy" else []
     call = pl.pallas_call(
         functools.partial(_kernel, tile),
-        jax.ShapeDtypeStruct(buffer.shape, buffer.dtype),
+        like(buffer),
         grid=(min(BLOCKS, most),),
         input_output_aliases={0: 0},
         compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=1),

@@ -20,6 +20,7 @@ from jax.interpreters import ad, batching, mlir
 from stateops._kernels.lowering import lower, run_copy, run_take
 from stateops._ops.forward_mode import with_vjp
 from stateops._ops.segment_checks import require_fixed
+from stateops._tracing import mesh_of
 
 copy_p = Primitive("ragged_copy")
 take_p = Primitive("ragged_take")
@@ -108,6 +109,9 @@ def _copy_batch(axis_data: Any, operands: Any, axes: Any, **params: Any) -> Any:
 def _take_batch(axis_data: Any, operands: Any, axes: Any, *, source: Any, **params: Any) -> Any:
     if all(axis is None for axis in axes):
         return take_p.bind(*operands, source=source, **params), [None, None]
+    if axis_data.explicit_mesh_axis:  # an array from the host has no mesh of its own
+        mesh = mesh_of(*map(jax.typeof, operands))
+        source = source.update(sharding=source.sharding.update(mesh=mesh))
     source = unmapped_aval(axis_data.size, 0, source, axis_data.explicit_mesh_axis)
     return take_p.bind(*_batched(axis_data, operands, axes), source=source, **params), [0, 0]
 

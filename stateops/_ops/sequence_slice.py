@@ -13,6 +13,7 @@ from stateops._arrays import as_array, as_buffer, describe, kind_of
 from stateops._kernels.case import Case, target_of
 from stateops._kernels.choose import IMPLEMENTATIONS, Choice, choose
 from stateops._kernels.segments import MAX_INDEX
+from stateops._kernels.sharded import split_of
 from stateops._ops.ragged_copy import ragged_copy
 from stateops._ops.segment_checks import (
     raise_if_bad,
@@ -23,7 +24,7 @@ from stateops._ops.segment_checks import (
 )
 from stateops._ownership import unshared, updater
 from stateops._placement import Placement, placement_of
-from stateops._tracing import is_eager, vary_like
+from stateops._tracing import is_eager, mesh_of, vary_like
 
 Mode = Literal["drop", "raise"] | None
 
@@ -109,7 +110,10 @@ def which_implementation(source: Any, destination: Any, n: Any = 1) -> Choice:
     source = array(source, "source", destination.dtype)
     _check_arrays(source, destination)
     count = math.prod(n.shape) if hasattr(n, "shape") else np.size(n)
-    return choose(Case(target_of(source, destination), source, destination, (count,)))
+    types = jax.typeof(source), jax.typeof(destination)
+    case = Case(target_of(source, destination), *types, (count,))
+    split = split_of(case, mesh_of(*types), None)
+    return choose(split.local if split else case)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,7 +141,7 @@ class _Copy:
             destination = jnp.zeros_like(destination)
         if not len(indices[0]):
             return [destination]
-        segments = valid_segments((len(source), len(destination)), self.mode, *indices)
+        segments = valid_segments(source, destination, self.mode, *indices)
         operands = source, destination, *segments
         return [ragged_copy(self.implementation, *(vary_like(x, *operands) for x in operands))]
 
