@@ -1,7 +1,7 @@
-"""The Pallas kernels in the interpreters that detect races and bad addresses, and their lowering."""
+"""The Pallas kernels in interpreters that detect races and bad addresses, and their lowering."""
 
-import contextlib
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -83,10 +83,13 @@ def test_blocks_share_out_uneven_segments(name, n):
     assert_bits(result, reference(source, destination, *vectors))
 
 
-def run_unchecked(module, n, read, at):
-    source, destination = (jnp.ones((rows, 8, 128)) for rows in (8, 16))
+def run_unchecked(module, n, read, at, inner=(8, 128)):
+    source, destination = (jnp.ones((rows, *inner)) for rows in (8, 16))
     table = Segments(*(np.array(x, np.int32) for x in (n, read, at)))
-    strict(module)(source, destination, table).block_until_ready()
+    write = jax.default_device(jax.devices("cpu")[0])(strict(module))
+    # A failure spoils the later effects of its thread, so it gets one of its own.
+    with ThreadPoolExecutor() as threads:
+        threads.submit(write, source, destination, table).result().block_until_ready()
 
 
 @pytest.mark.parametrize(
@@ -95,17 +98,22 @@ def run_unchecked(module, n, read, at):
 def test_the_detectors_catch_a_read_out_of_bounds(module):
     with pytest.raises(Exception, match=r"(?i)out-of-bounds"):
         run_unchecked(module, [4], [6], [0])
-    with contextlib.suppress(Exception):  # the failure is also queued for the next barrier
-        jax.effects_barrier()
+
+
+def complaints(capfd, *args, **kwargs):
+    """What the TPU interpreter says: newer versions raise, and older ones print."""
+    try:
+        run_unchecked(mosaic_tpu, *args, **kwargs)
+    except Exception as error:
+        return str(error) + capfd.readouterr().out
+    return capfd.readouterr().out
 
 
 def test_the_detectors_catch_writes_that_race(capfd):
-    run_unchecked(mosaic_tpu, [4, 4], [0, 4], [0, 2])
-    assert "RACE DETECTED" in capfd.readouterr().out
+    assert "RACE DETECTED" in complaints(capfd, [4, 4], [0, 4], [0, 2])
 
 
 def test_the_detectors_catch_a_kernel_that_does_not_wait(monkeypatch, capfd):
-    source, destination = jnp.ones((16, 128)), jnp.zeros((16, 128))
     monkeypatch.setattr(pltpu, "sync_copy", lambda *refs: unawaited(*refs).start())
     staged, semaphores = mosaic_tpu._staged, []
 
@@ -117,12 +125,7 @@ def test_the_detectors_catch_a_kernel_that_does_not_wait(monkeypatch, capfd):
         staged(*args)
 
     monkeypatch.setattr(mosaic_tpu, "_staged", spy)
-    table = Segments(*np.array([[3], [1], [2]], np.int32))
-    with contextlib.suppress(Exception):  # it may also object to the semaphore that is left set
-        strict(mosaic_tpu)(source, destination, table).block_until_ready()
-    with contextlib.suppress(Exception):
-        jax.effects_barrier()
-    assert "RACE DETECTED" in capfd.readouterr().out
+    assert "RACE DETECTED" in complaints(capfd, [3], [1], [2], inner=(128,))
 
 
 @pytest.mark.parametrize("x64", [False, True])

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.interpreters import mlir
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 
 from stateops import _compat
 from stateops._kernels.case import Case, Target
 from stateops._kernels.choose import kernel_for
 from stateops._kernels.segments import Kernel, Segments
 from stateops._kernels.sharded import split_of
+from stateops._primitives import lower_plain
 from stateops._tracing import mesh_of
 
 _NEED_X64 = ("int64", "uint64", "float64", "complex128")
@@ -72,23 +73,14 @@ def lower(
     else:
         kernel = kernel_for(implementation, case)
 
-    # The kernels see plain arrays, so explicit mesh axes become automatic ones.
-    automatic = mesh
-    if mesh.explicit_axes:
-        automatic = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
-
     def plain(*args: Array) -> list[Array]:
         results = run(kernel, *args, **params)
         if mesh.auto_axes or not mesh.explicit_axes:  # a constraint would gather automatic axes
             return results
+        automatic = jax.sharding.get_abstract_mesh()
         shardings = [NamedSharding(automatic, aval.sharding.spec) for aval in ctx.avals_out]
         return lax.with_sharding_constraint(results, shardings)
 
     # The Mosaic back ends expect 32-bit indices, even in a program with x64 on.
-    x64 = jax.enable_x64(destination.dtype.name in _NEED_X64)
-    with jax.sharding.use_abstract_mesh(automatic), x64, _compat.quiet_triton():
-        avals = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
-        inner = ctx.replace(avals_in=avals)
-        results = mlir.lower_fun(plain)(inner, *operands)
-    ctx.set_tokens_out(inner.tokens_out)
-    return results
+    with jax.enable_x64(destination.dtype.name in _NEED_X64), _compat.quiet_triton():
+        return lower_plain(plain, mesh, ctx, *operands)

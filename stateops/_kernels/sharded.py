@@ -38,7 +38,7 @@ class Split:
                 # A CPU widens narrow floats to send them, which alters their NaNs.
                 source = lax.optimization_barrier(_bits.view(source, _bits.carrier(dtype)))
             return jax.shard_map(
-                lambda rows, *rest: self._write(kernel, _bits.view(rows, dtype), *rest, action),
+                lambda rows, x, own: self._write(kernel, _bits.view(rows, dtype), x, own, action),
                 in_specs=(*specs, PartitionSpec(*self.destination[: segments.axis])),
                 out_specs=specs[1],
                 axis_names=frozenset(self.mesh.explicit_axes),

@@ -20,6 +20,7 @@ from jax.interpreters import ad, batching, mlir
 from stateops._kernels.lowering import lower, run_copy, run_take
 from stateops._ops.forward_mode import with_vjp
 from stateops._ops.segment_checks import require_fixed
+from stateops._primitives import define_eager
 from stateops._tracing import mesh_of
 
 copy_p = Primitive("ragged_copy")
@@ -117,15 +118,7 @@ def _take_batch(axis_data: Any, operands: Any, axes: Any, *, source: Any, **para
 
 
 def _register(primitive: Primitive, run: Callable[..., list[Array]]) -> None:
-    @functools.lru_cache(maxsize=256)
-    def compiled(**params: Any) -> Callable[..., list[Array]]:
-        return jax.jit(lambda *operands: primitive.bind(*operands, **params))
-
-    def impl(*operands: Array, **params: Any) -> list[Array]:
-        with jax.disable_jit(False):
-            return compiled(**params)(*operands)
-
-    primitive.def_impl(impl)
+    define_eager(primitive)
     ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive)
     mlir.register_lowering(primitive, functools.partial(lower, run, "this accelerator"))
     for platform in ("cpu", "cuda", "tpu"):

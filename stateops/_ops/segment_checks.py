@@ -6,14 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.experimental import checkify
-from jax.sharding import AbstractMesh, PartitionSpec
 
 from stateops._arrays import as_array, describe, has_tracer, kind_of, on_host
 from stateops._kernels.segments import MAX_INDEX, Segments
-from stateops._ops.report import refuse_export, report
-from stateops._tracing import is_known, mesh_of
+from stateops._ops.report import insist, report
+from stateops._tracing import is_known
 
 # The rows of the source and of the destination.
 Rows = tuple[int, int]
@@ -26,10 +25,6 @@ _OUT_OF_RANGE = (
 _OVERLAP = (
     "sequence_slice: segments {first} and {second} overlap: both write destination row {row}. "
     "Each row may be written once."
-)
-_UNEXPORTABLE = (
-    'sequence_slice can\'t be exported with mode="raise", which needs a host callback. '
-    'Use mode=None or mode="drop".'
 )
 
 
@@ -129,35 +124,6 @@ def _checkify(rows: Rows, n: Array, read: Array, at: Array) -> None:
         checkify.check(~clash, _OVERLAP, **details)
 
 
-def _raise_on_host(rows: Rows, *vectors: Array) -> np.ndarray:
-    n, read, at = map(np.asarray, vectors)
-    for element in np.ndindex(n.shape[:-1]):
-        raise_if_bad(rows, n[element], read[element], at[element])
-    return np.zeros(n.shape[:-2], bool)
-
-
-def _raise_everywhere(rows: Rows, mesh: AbstractMesh, *vectors: Array) -> Array:
-    """False, unless it raises. If only some devices raised, the rest would wait for them forever."""
-
-    def check(*vectors: Array) -> Array:
-        gathered = (
-            lax.all_gather(x, mesh.axis_names) if mesh.size > 1 else x[None] for x in vectors
-        )
-        host, result = functools.partial(_raise_on_host, rows), jax.ShapeDtypeStruct((), bool)
-        return jax.pure_callback(host, result, *gathered, vmap_method="broadcast_all")
-
-    axes = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
-    if mesh.size <= 1 or not axes:
-        return check(*vectors)
-    whole = PartitionSpec()
-    with jax.sharding.use_abstract_mesh(mesh):
-        if mesh.explicit_axes:
-            vectors = jax.sharding.reshard(vectors, whole)
-        return jax.shard_map(
-            check, in_specs=whole, out_specs=whole, axis_names=axes, check_vma=False
-        )(*vectors)
-
-
 def valid_segments(
     source: Array, destination: Array, mode: str | None, n: Array, read: Array, at: Array
 ) -> Segments:
@@ -166,8 +132,6 @@ def valid_segments(
     if mode != "drop":
         n, read, at = report(functools.partial(_checkify, rows), n, read, at)
     if mode == "raise":
-        n = refuse_export(n, _UNEXPORTABLE)
-        mesh = mesh_of(*map(jax.typeof, (destination, source, n, read, at)))
         # The lengths depend on the check, so that no row is written before it returns.
-        n = jnp.where(_raise_everywhere(rows, mesh, n, read, at), 0, n)
+        n = jnp.where(insist(functools.partial(raise_if_bad, rows), n, read, at), 0, n)
     return clip(jnp, rows, *map(saturate, (n, read, at)))

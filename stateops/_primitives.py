@@ -1,0 +1,38 @@
+"""What the library's own JAX primitives share."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, AxisType
+
+
+def define_eager(primitive: Primitive) -> None:
+    """Has `primitive` compile and run itself when it is bound outside a trace."""
+
+    @functools.lru_cache(maxsize=256)
+    def compiled(**params: Any) -> Callable[..., Any]:
+        return jax.jit(lambda *operands: primitive.bind(*operands, **params))
+
+    def impl(*operands: Array, **params: Any) -> Any:
+        with jax.disable_jit(False):
+            return compiled(**params)(*operands)
+
+    primitive.def_impl(impl)
+
+
+def lower_plain(
+    fun: Callable[..., list[Array]], mesh: AbstractMesh, ctx: Any, *operands: Any
+) -> Any:
+    """Emits `fun` under `mesh`. It sees plain arrays: explicit axes become automatic ones."""
+    if mesh.explicit_axes:
+        mesh = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
+    with jax.sharding.use_abstract_mesh(mesh):
+        inner = ctx.replace(avals_in=[jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in])
+        results = mlir.lower_fun(fun)(inner, *operands)
+    ctx.set_tokens_out(inner.tokens_out)
+    return results
