@@ -18,12 +18,14 @@ from stateops._ops.tensor_remap import tensor_remap
 from stateops._ops.variables import assign_variable, read_variable
 from stateops._resources import Resources
 from stateops._steps.jit import jit
+from stateops._steps.store import Store
 
 __all__ = [
     "KVCache",
     "Report",
     "Resources",
     "RingBuffer",
+    "Store",
     "assert_in_place",
     "assign",
     "assign_inplace",

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from jax._src import checkify as _checkify
+from jax._src import config as _config
 from jax.extend.core import Primitive
 
 _VERSION = jax.__version_info__[:3]
@@ -25,6 +26,25 @@ def quiet_triton() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The Pallas Triton backend", DeprecationWarning)
         yield
+
+
+def with_thread_settings(fun: Callable[[], Any]) -> Callable[[], Any]:
+    """`fun` for a new thread, with this one's JAX settings, which key every compilation cache."""
+    settings = (x for x in vars(_config).values() if isinstance(x, _config.config_ext.Config))
+    values = [(setting, setting.get_local()) for setting in settings]
+
+    def run() -> Any:
+        for setting, value in values:
+            setting.set_local(value)
+        return fun()
+
+    return run
+
+
+def static_options(fun: Callable[..., Any]) -> dict[str, Any]:
+    """The options that give the static arguments of a `jax.jit` function, and none for another."""
+    info = getattr(fun, "_jit_info", None)
+    return {name: getattr(info, name) for name in ("static_argnums", "static_argnames") if info}
 
 
 def def_checkify(primitive: Primitive, checked: Callable[..., Any]) -> None:

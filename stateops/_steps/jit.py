@@ -1,6 +1,7 @@
 """`jit`: a compiled step that updates its state in place."""
 
 import contextlib
+import contextvars
 import functools
 import inspect
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from jax import Array
 from stateops._ownership import live_arrays, unshared
 from stateops._steps import admission, ledger, structure
 from stateops._steps.admission import Signature
+from stateops._steps.interrupts import interruptible
 from stateops._tracing import embedded, is_eager
 
 State = TypeVar("State")
@@ -53,6 +55,14 @@ class _Discovery(Exception):
     """A trace found arrays or a mesh inside the step, which bear on how the state is admitted."""
 
 
+class NeedsCompile(Exception):
+    """`call_compiled` would have had to compile, and has consumed nothing."""
+
+
+# The step that mustn't trace, in `call_compiled`.
+_compiled_only: contextvars.ContextVar[Any] = contextvars.ContextVar("compiled_only", default=None)
+
+
 class _Programs(dict[Signature, Any]):
     """Programs by signature, each built when first asked for."""
 
@@ -79,6 +89,7 @@ class Step(Generic[State, Args, Output]):
         # What traces have found in the step: the arrays it closes over, by id, and their home.
         self._captured: dict[int, Array] = {}
         self._home: Any = None
+        self._half_prepared = False
 
         @_looks_like(fun, name)
         def checked(state: Any, /, *args: Any, **kwargs: Any) -> structure.Matched:
@@ -188,6 +199,8 @@ class Step(Generic[State, Args, Output]):
 
         @_looks_like(self.__wrapped__, self._name)  # type: ignore[attr-defined]
         def step(state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+            if _compiled_only.get() is self:
+                raise NeedsCompile
             state = signature.tree.unflatten(jax.tree.leaves(state))
             self._discover(self._checked.trace(state, *args, **kwargs).jaxpr)
             state, growth, output = self._checked(state, *args, **kwargs)
@@ -203,6 +216,27 @@ class Step(Generic[State, Args, Output]):
         if home != self._home or not arrays.keys() <= self._captured.keys():
             self._home, self._captured = home, self._captured | arrays
             raise _Discovery
+
+
+def call_compiled(step: Step[Any, ..., Any], state: Any, args: Any, kwargs: Any) -> Any:
+    """Calls `step`, or raises `NeedsCompile` if it would have to be traced first."""
+    if step._half_prepared:
+        raise NeedsCompile
+    token = _compiled_only.set(step)
+    try:
+        return step(state, *args, **kwargs)
+    finally:
+        _compiled_only.reset(token)
+
+
+def prepare(step: Step[Any, ..., Any], state: Any, args: Any, kwargs: Any) -> None:
+    """Compiles what a call would run. It consumes nothing, and Ctrl-C ends it at once."""
+    step._half_prepared = True  # once it is traced, a call wouldn't notice a missing compile
+    while step._half_prepared:
+        leaves, signature = step._admit(state, args, kwargs)
+        with contextlib.suppress(_Discovery):
+            interruptible(step._programs[signature].lower(leaves, *args, **kwargs).compile)
+            step._half_prepared = False
 
 
 def _looks_like(fun: Callable[..., Any], name: str) -> Callable[[Any], Any]:

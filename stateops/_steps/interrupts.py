@@ -1,0 +1,38 @@
+"""Keeping Ctrl-C away from a donation, and letting it through during a compile."""
+
+import _signal  # type: ignore[import-not-found]  # `signal` wraps each call in slow enum lookups
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
+
+from stateops import _compat
+
+
+def uninterrupted(fun: Callable[..., Any], *args: Any) -> Any:
+    """Returns `fun(*args)`. A SIGINT that comes meanwhile reaches its handler afterwards."""
+    handler = _signal.getsignal(_signal.SIGINT)
+    # Only a handler in Python raises, and only in the main thread.
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        return fun(*args)
+    held: list[Any] = []
+    _signal.signal(_signal.SIGINT, lambda *received: held.append(received))
+    try:
+        return fun(*args)
+    finally:
+        _signal.signal(_signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
+
+
+def interruptible(fun: Callable[[], Any]) -> Any:
+    """Returns `fun()`, run in another thread, where an interrupt leaves it to finish unwatched.
+
+    Python handles a signal only between its own instructions, and a compile has none.
+    """
+    executor = ThreadPoolExecutor(1, "stateops-compile")
+    future = executor.submit(_compat.with_thread_settings(fun))
+    executor.shutdown(wait=False)
+    while not future.done():
+        wait([future], 0.05)  # a signal that lands on another thread doesn't end a wait
+    return future.result()

@@ -1,0 +1,178 @@
+"""`Store`: the one mutable thing, for notebooks and host loops."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, Concatenate, Generic, Literal
+
+import jax
+from jax import Array
+from jax.tree_util import keystr
+
+from stateops import _compat
+from stateops._arrays import require_alive
+from stateops._ownership import fresh
+from stateops._placement import Placement, place, placement_of
+from stateops._steps import admission, structure
+from stateops._steps.interrupts import uninterrupted
+from stateops._steps.jit import Args, NeedsCompile, Output, State, Step, call_compiled, prepare
+from stateops._tracing import detached, is_eager
+
+
+class Store(Generic[State]):
+    """Owns a state, and threads it through steps so that Ctrl-C can't lose it.
+
+    After an interrupt, an error while tracing or a bad argument, the store holds the whole state of
+    a finished step. Only a step that fails while it runs loses the state; `snapshot_every` bounds
+    that loss. Several threads may share a store.
+
+    Args:
+        state: Any pytree of arrays and numbers. The store works on a copy.
+        snapshot_every: Keep a copy of the state from at most this many steps ago, for `restore()`.
+            Each copy waits for the steps before it to finish.
+        snapshot_on: Whether that copy is in the memory of the `"device"` or of the `"host"`.
+    """
+
+    def __init__(
+        self,
+        state: State,
+        *,
+        snapshot_every: int | None = None,
+        snapshot_on: Literal["device", "host"] = "device",
+    ) -> None:
+        if snapshot_every is not None and type(snapshot_every) is not int:
+            raise TypeError(f"snapshot_every must be an int or None; got {snapshot_every!r}.")
+        if snapshot_every is not None and snapshot_every < 1:
+            raise ValueError(f"snapshot_every must be 1 or more; got {snapshot_every}.")
+        if snapshot_on not in ("device", "host"):
+            raise ValueError(f'snapshot_on must be "device" or "host"; got {snapshot_on!r}.')
+        self._every, self._on_host = snapshot_every, snapshot_on == "host"
+        self._lock = threading.RLock()
+        self._as_step = functools.lru_cache(maxsize=64)(_as_step)
+        self._state = _copy(state, "state")
+        self._saved: tuple[Any, list[Placement]] | None = None
+        self._until_snapshot = 0
+
+    @property
+    def state(self) -> State:
+        """The current state. Its arrays are the store's own, and **the next `run` deletes them**.
+
+        To keep one, take `jnp.copy` of it, or use `snapshot`. To change the state, use `restore`.
+        """
+        return jax.tree.map(lambda leaf: leaf, self._state)
+
+    def run(
+        self,
+        step: Callable[Concatenate[State, Args], tuple[State, Output]],
+        /,
+        *args: Args.args,
+        **kwargs: Args.kwargs,
+    ) -> Output:
+        """Runs `step(state, *args, **kwargs)`, keeps the next state and returns the output.
+
+        A function that isn't a `stateops.jit` step is compiled as one, once for each store.
+        """
+        _require_eager("run")
+        compiled = step if isinstance(step, Step) else self._as_step(step)
+        with self._lock:
+            try:
+                if self._every and self._until_snapshot <= 0:
+                    self._save(self._every)
+                try:
+                    return uninterrupted(self._advance, call_compiled, compiled, args, kwargs)
+                except NeedsCompile:
+                    pass
+                prepare(compiled, self._state, args, kwargs)
+                return uninterrupted(self._advance, _call, compiled, args, kwargs)
+            except Exception as error:
+                if any(map(_is_lost, jax.tree.leaves(self._state))):
+                    error.add_note(self._remedy())
+                raise
+
+    def snapshot(self) -> State:
+        """A copy of the state, which no step of the store consumes."""
+        _require_eager("snapshot")
+        with self._lock:
+            if any(leaf.is_deleted() for leaf in jax.tree.leaves(self._state)):
+                raise RuntimeError(self._remedy())
+            return jax.tree.map(fresh, self._state)
+
+    def restore(self, snapshot: State | None = None) -> None:
+        """Replaces the state with a copy of `snapshot`, or else of the last automatic snapshot."""
+        _require_eager("restore")
+        with self._lock:
+            if snapshot is not None:
+                self._state, self._until_snapshot = _copy(snapshot, "snapshot"), 0
+            elif self._saved is None:
+                raise ValueError(
+                    "There is no automatic snapshot: the first is taken by the first run of a "
+                    "Store(state, snapshot_every=n). Pass a state to restore instead."
+                )
+            else:
+                saved, placements = self._saved
+                leaves, tree = jax.tree.flatten(saved)
+                state = tree.unflatten(map(fresh, map(place, leaves, placements)))
+                self._state, self._until_snapshot = state, self._every or 0
+
+    def _advance(self, call: Callable[..., Any], step: Any, args: Any, kwargs: Any) -> Any:
+        self._state, output = call(step, self._state, args, kwargs)
+        self._until_snapshot -= 1
+        return output
+
+    def _save(self, every: int) -> None:
+        # Waiting shows a failure that is still in flight, before it can replace a good snapshot.
+        jax.block_until_ready(self._state)
+        copy = jax.tree.map(_to_host if self._on_host else fresh, self._state)
+        placements = [placement_of(leaf) for leaf in jax.tree.leaves(self._state)]
+        self._saved = jax.block_until_ready(copy), placements
+        self._until_snapshot = every
+
+    def _remedy(self) -> str:
+        fix = "Call store.restore(state); Store(state, snapshot_every=n) would keep one for you."
+        if self._saved:
+            fix = "Call store.restore() to go back to the last automatic snapshot."
+        return (
+            "The store's state is lost: a step failed while it ran, or an array from store.state "
+            f"was donated or deleted. {fix}"
+        )
+
+
+def _call(step: Step[Any, ..., Any], state: Any, args: Any, kwargs: Any) -> Any:
+    return step(state, *args, **kwargs)
+
+
+def _as_step(fun: Callable[..., Any]) -> Step[Any, ..., Any]:
+    return Step(fun, _compat.static_options(fun))
+
+
+def _require_eager(method: str) -> None:
+    if not is_eager():
+        raise ValueError(
+            f"Store.{method} was called under a JAX transformation, whose values a store can't "
+            "hold. Put the transformation inside the step, and call the store from outside."
+        )
+
+
+def _copy(state: Any, name: str) -> Any:
+    structure.refuse_ties(state, f"the {name} of a Store")
+    for path, leaf in jax.tree.leaves_with_path(state):
+        if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
+            raise TypeError(f"{name}{keystr(path)} is abstract, and a Store needs real arrays.")
+        if isinstance(leaf, Array):
+            require_alive(leaf, f"{name}{keystr(path)}")
+    return jax.tree.map(fresh, admission.strong(state))
+
+
+def _to_host(x: Array) -> Array:
+    """A copy of `x` in host memory, sharded as `x` is: each process keeps its own part."""
+    with detached():
+        host = place(x, Placement(x.sharding.with_memory_kind("pinned_host")))
+    return fresh(host) if host.sharding == x.sharding else host
+
+
+def _is_lost(leaf: Array) -> bool:
+    try:
+        leaf.block_until_ready()
+    except (RuntimeError, ValueError):
+        return True
+    return False

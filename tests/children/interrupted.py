@@ -1,0 +1,116 @@
+"""Sends itself SIGINTs while it runs steps, and prints what survived."""
+
+import json
+import os
+import random
+import signal
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import stateops as so
+
+
+def interrupt():
+    os.kill(os.getpid(), signal.SIGINT)
+
+
+def new_state():
+    return {"key": jax.random.key(0), "counts": [jnp.zeros(64) for _ in range(20)]}
+
+
+@so.jit
+def step(state):
+    return {"key": jax.random.split(state["key"])[0], "counts": [x + 1 for x in state["counts"]]}, 0
+
+
+def is_whole(state):
+    if any(leaf.is_deleted() for leaf in jax.tree.leaves(state)):
+        return False
+    return len(np.unique(np.array([np.array(x) for x in state["counts"]]))) == 1
+
+
+def survivals(tries, start):
+    """How often the state is whole after a loop is interrupted at a random moment."""
+    rng, count = random.Random(0), 0
+    # A timer's SIGALRM comes at any instruction, where a thread would have to wait for the GIL.
+    signal.signal(signal.SIGALRM, lambda *_: interrupt())
+    for _ in range(tries):
+        advance, state = start()
+        advance()
+        try:
+            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-4, 4e-3))
+            while True:
+                advance()
+        except KeyboardInterrupt:
+            count += is_whole(state())
+    return count
+
+
+def with_store():
+    store = so.Store(new_state(), snapshot_every=8)
+    return lambda: store.run(step), lambda: store.state
+
+
+def without():
+    box = [new_state()]
+
+    def advance():
+        box[0], _ = step(box[0])
+
+    return advance, lambda: box[0]
+
+
+def during_compile():
+    """The order of events, with a compile that can't finish until the interrupt has arrived."""
+    events, arrived, store = [], threading.Semaphore(0), so.Store(0)
+
+    def slow(state):
+        if not events:
+            events.append("trace")
+            interrupt()
+            events.append("the trace went on")
+        return state + 1, state
+
+    def stall(event, _start, fun_name="", **_):
+        if "backend_compile" in event and "slow" in fun_name:
+            events.append("compile")
+            interrupt()
+            if threading.current_thread() is threading.main_thread() or not arrived.acquire(
+                timeout=60
+            ):
+                events.append("the compile held it up")
+
+    jax.monitoring.register_scalar_listener(stall)
+    for attempt in range(2):
+        try:
+            store.run(slow)
+        except KeyboardInterrupt:
+            events.append("interrupted")
+            if attempt:
+                arrived.release()
+    return [*events, int(store.run(slow)), int(store.state)]
+
+
+def with_own_handler():
+    events, store = [], so.Store(0)
+
+    def signal_inside():
+        interrupt()
+        events.append("step done")
+
+    def handler(*_):
+        events.append("handled")
+
+    signal.signal(signal.SIGINT, handler)
+    with jax.disable_jit():
+        store.run(lambda state: (state, signal_inside()))
+    return [*events, signal.getsignal(signal.SIGINT) is handler]
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores SIGINT
+    results = {"store": survivals(200, with_store), "plain": survivals(50, without)}
+    print(json.dumps(results | {"compile": during_compile(), "handler": with_own_handler()}))
