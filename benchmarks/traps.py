@@ -1,13 +1,15 @@
-"""Steps that seem to update a buffer in place and don't, each beside its mended twin."""
+"""Steps that seem to update a buffer in place and don't, their mended twins, and honest ones."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -31,6 +33,7 @@ class Trap:
     dtype: Any = jnp.float32
     stacked: bool = False  # whether the buffer has a leading axis of layers or batch elements
     sharded_axis: int | None = None
+    cpu_only: bool = False  # whether XLA compiles it well for accelerators
 
     def inputs(self, rows: int, devices: Any = None) -> tuple[Any, Any, Any]:
         """The types of the arguments, for a buffer of `rows` rows."""
@@ -97,6 +100,11 @@ def read_new(state: State, i: Array, row: Array) -> Result:
 
 def return_old(state: State, i: Array, row: Array) -> Result:
     return write(state, i, row)[0], state["buffer"]
+
+
+def return_new(state: State, i: Array, row: Array) -> Result:
+    state, _ = write(state, i, row)
+    return state, state["buffer"]
 
 
 def swap(state: State, i: Array, row: Array) -> Result:
@@ -197,6 +205,14 @@ def mask(buffer: Array, i: Array, row: Array) -> Array:
     return jnp.where(jnp.arange(len(buffer))[:, None] == i, row, buffer)
 
 
+def halve_or_mask(buffer: Array, i: Array, row: Array) -> Array:
+    return lax.cond(i < 0, lambda: buffer / 2, lambda: mask(buffer, i, row))
+
+
+def halve_then_put(buffer: Array, i: Array, row: Array) -> Array:
+    return put_or_drop(lax.cond(i < 0, lambda: buffer / 2, lambda: buffer), i, row, i >= 0)
+
+
 def add_one_hot(buffer: Array, i: Array, row: Array) -> Array:
     return buffer + jax.nn.one_hot(i, len(buffer))[:, None] * row
 
@@ -244,23 +260,62 @@ TRAPS = {
         _donating(on_buffer(widen)), _donating(write), "not reused", _BOTH, jnp.int16
     ),
     "new leaf": Trap(_donating(grow), so.jit(grow), "not reused", ("other",)),
-    "evicted row": Trap(evict, evict_ahead, "copied"),
+    "evicted row": Trap(evict, evict_ahead, "copied", cpu_only=True),
     "old buffer read": Trap(read_old, read_new, "copied"),
     "old buffer returned": Trap(return_old, write, "copied"),
+    "new buffer returned": Trap(return_new, write, "copied"),
     "swapped leaves": Trap(swap, write, "copied", _BOTH),
-    "grad of scan": Trap(backward(put), backward(put_by_operator), "copied"),
+    "grad of scan": Trap(backward(put), backward(put_by_operator), "copied", cpu_only=True),
     "scan xs and ys": _twins(scan_over_layers, carry_through_layers, "rewritten", stacked=True),
     "restacked layers": _twins(restack, index_layers, "rewritten", stacked=True),
-    "layers put back": _twins(put_layers_back, carry_through_layers, "rewritten", stacked=True),
+    "layers put back": _twins(
+        put_layers_back, carry_through_layers, "rewritten", stacked=True, cpu_only=True
+    ),
     "vmap of cond": _twins(vmap_cond, vmap_drop, "rewritten", stacked=True),
     "vmap of while": _twins(vmap_while, while_vmap, "rewritten", stacked=True),
     "roll": _twins(roll, put_in_ring, "rewritten"),
     "shift": _twins(shift, put_in_ring, "rewritten"),
     "mask": _twins(mask, put, "rewritten"),
+    "mask in a branch": _twins(halve_or_mask, halve_then_put, "rewritten"),
     "one-hot": _twins(add_one_hot, add_row, "rewritten"),
     "where of buffers": _twins(choose_buffer, choose_index, "rewritten"),
     "float32 round trip": _twins(put_as_float32, put, "converted", dtype=jnp.int16),
-    "fp8": _twins(put, put_by_operator, "converted", dtype=jnp.float8_e4m3fn),
+    "fp8": _twins(put, put_by_operator, "converted", dtype=jnp.float8_e4m3fn, cpu_only=True),
     "sharded window": _twins(put_window, scatter_rows, "gathered", sharded_axis=0),
     "sharded fold": _twins(put_folded, put_batched, "gathered", stacked=True, sharded_axis=1),
 }
+
+
+class Network(nn.Module):
+    layers: int
+    width: int
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        for _ in range(self.layers):
+            x = nn.relu(nn.BatchNorm(use_running_average=False)(nn.Dense(self.width)(x)))
+        return x
+
+
+def training(optimizer: Any, layers: int = 2, width: int = 256) -> tuple[Any, Any, Any]:
+    """An ordinary Flax and Optax step with a moving average, and the types of its arguments."""
+    model = Network(layers, width)
+
+    def create(x: Array) -> Any:
+        state = model.init(jax.random.key(0), x)
+        return state | {"optimizer": optimizer.init(state["params"]), "average": state["params"]}
+
+    def train(state: Any, x: Array) -> tuple[Any, Array]:
+        def loss_of(params: Any) -> tuple[Array, Any]:
+            variables = {"params": params, "batch_stats": state["batch_stats"]}
+            y, new = model.apply(variables, x, mutable="batch_stats")
+            return jnp.mean((y - x) ** 2), new
+
+        (loss, new), gradients = jax.value_and_grad(loss_of, has_aux=True)(state["params"])
+        updates, moments = optimizer.update(gradients, state["optimizer"], state["params"])
+        params = optax.apply_updates(state["params"], updates)
+        average = optax.incremental_update(params, state["average"], 0.01)
+        return new | {"params": params, "optimizer": moments, "average": average}, loss
+
+    x = jax.ShapeDtypeStruct((8, width), jnp.float32)
+    return train, jax.eval_shape(create, x), x

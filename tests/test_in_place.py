@@ -6,12 +6,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import DTYPES, assert_updates_in_place, whole_buffer_operations
+from helpers import DTYPES
 from jax import lax
 
 import stateops as so
 
 VECTOR = np.zeros(4, np.int32)
+
+
+def assert_writes_in_place(step, *args):
+    """Stricter than a pass: the buffer is written, and nothing large is made beside it."""
+    report = so.assert_in_place(min_bytes=16 << 10, strict=True)(step, *args)
+    assert [leaf.verdict for leaf in report.leaves] == ["in place"], report
+    assert not report.temporaries, report
+    memory = step.lower(*args).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < args[0].nbytes / 4
 
 
 def writer(**options):
@@ -25,21 +34,13 @@ def writer(**options):
 @pytest.mark.parametrize("inner", [(16,), (4, 64)])
 def test_the_default_is_in_place_for_every_dtype(dtype, inner):
     buffer, rows = jnp.zeros((8192, *inner), dtype), jnp.zeros((32, *inner), dtype)
-    compiled = so.jit(writer()).lower(buffer, rows, *[VECTOR] * 3).compile()
-    assert_updates_in_place(compiled, buffer)
-
-
-def test_the_check_catches_a_converted_buffer():
-    buffer, rows = (jnp.zeros((n, 64), jnp.float8_e4m3fn) for n in (8192, 32))
-    step = so.jit(lambda buffer, i: (lax.dynamic_update_slice(buffer, rows, (i, 0)), None))
-    with pytest.raises(AssertionError):
-        assert_updates_in_place(step.lower(buffer, 0).compile(), buffer)
+    assert_writes_in_place(so.jit(writer()), buffer, rows, *[VECTOR] * 3)
 
 
 def test_vmap_is_in_place(portable):
     buffer, rows = jnp.zeros((4, 2048, 64)), jnp.zeros((4, 8, 64))
     step = so.jit(jax.vmap(writer(implementation=portable)))
-    assert_updates_in_place(step.lower(buffer, rows, *[VECTOR] * 3).compile(), buffer)
+    assert_writes_in_place(step, buffer, rows, *[VECTOR] * 3)
 
 
 def fill(buffer, rows, **options):
@@ -54,20 +55,9 @@ def test_a_scan_and_its_gradient_copy_nothing(portable, width):
     buffer, rows = jnp.zeros((8192, width)), jnp.zeros((16, width))
     run = functools.partial(fill, implementation=portable)
     forward = so.jit(lambda buffer, rows: (run(buffer, rows), None))
-    assert_updates_in_place(forward.lower(buffer, rows).compile(), buffer)
+    assert_writes_in_place(forward, buffer, rows)
     backward = so.jit(lambda cotangent, rows: jax.vjp(run, cotangent, rows)[1](cotangent))
-    assert_updates_in_place(backward.lower(buffer, rows).compile(), buffer)
-
-
-def test_the_check_catches_a_copy_in_a_gradient():
-    def run(buffer, rows):
-        return lax.scan(lambda b, x: (b.at[x[0]].set(x[1]), None), buffer, (jnp.arange(16), rows))[
-            0
-        ]
-
-    buffer, rows = jnp.zeros((8192, 64)), jnp.zeros((16, 64))
-    backward = so.jit(lambda cotangent, rows: jax.vjp(run, cotangent, rows)[1](cotangent))
-    assert "copy" in whole_buffer_operations(backward.lower(buffer, rows).compile(), buffer.size)
+    assert_writes_in_place(backward, buffer, rows)
 
 
 def test_the_program_does_not_grow_with_the_segments(portable):

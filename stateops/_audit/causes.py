@@ -7,18 +7,21 @@ from stateops._audit.findings import Verdict
 
 class Cause(NamedTuple):
     verdict: Verdict
-    remedy: str
+    remedy: str  # a format string, with at most one field
 
 
+IN_PLACE = Cause("in place", "")
+UNCHANGED = Cause("unchanged", "")
+CREATED = Cause(
+    "created", "This call makes it: to judge later calls, explain the state that this one returns."
+)
 NOT_DONATED = Cause(
     "not donated",
     "Compile the outermost function with stateops.jit, or with donate_argnums=0; a jit inside "
     "another donates nothing.",
 )
 DROPPED = Cause("not reused", "The step doesn't return it: return it, or pass it as an argument.")
-DRIFTS = Cause(
-    "not reused", "It goes in as {before} and comes out as {after}: return the type it came in."
-)
+DRIFTS = Cause("not reused", "It goes in as {}: return the type it came in.")
 PRUNED = Cause(
     "not reused",
     "jax.jit drops an input that the step never reads: use stateops.jit, or keep_unused=True.",
@@ -34,7 +37,10 @@ MISPAIRED = Cause(
 )
 SWAPPED = Cause(
     "copied",
-    "It is filled from {other}, and a buffer can't change path: swap the leaves outside the step.",
+    "It is filled from {}, and a buffer can't change path: swap the leaves outside the step.",
+)
+RETURNED = Cause(
+    "copied", "The step's output holds it too, in a second buffer: read it from the state instead."
 )
 OLD_VALUE_LIVES = Cause(
     "copied",
@@ -45,6 +51,11 @@ OLD_VALUE_LIVES_IN_LOOP = Cause(
     "copied",
     "Each turn of a loop needs the old value after writing the new one: read only the updated "
     "array, and under grad write with stateops.sequence_slice.",
+)
+BRANCHED = Cause(
+    "copied",
+    "A cond, or a read of the old value, makes XLA keep two versions: write outside the cond, "
+    'skipping with an index past the end and mode="drop", and read only the updated array.',
 )
 RELAID = Cause(
     "copied",
@@ -82,14 +93,14 @@ SHIFTED = Cause(
 )
 GATHERED = Cause(
     "gathered",
-    "Its shards are sent between devices for the write: scatter rows with .at[indices], and don't "
-    "slice or reshape across a sharded axis.",
+    "Its shards are sent between devices for the write: scatter with an array of indices, and "
+    "don't slice or reshape across a sharded axis.",
 )
 OPAQUE = Cause(
     "unknown",
-    "It comes out of {operation}, which can't be seen into; if that is your kernel or callback, "
+    "It comes out of {}, which can't be seen into; if that is your kernel or callback, "
     "give it input_output_aliases.",
 )
 UNREADABLE = Cause(
-    "unknown", "The compiled program couldn't be read ({why}); look at its as_text() yourself."
+    "unknown", "The compiled program couldn't be read ({}); look at its as_text() yourself."
 )

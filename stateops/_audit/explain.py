@@ -1,6 +1,7 @@
 """`explain` and `assert_in_place`: compiling a step, and matching its state with the program."""
 
 import functools
+import inspect
 import itertools
 import math
 import warnings
@@ -9,7 +10,7 @@ from typing import Any, overload
 
 import jax
 import numpy as np
-from jax.tree_util import KeyPath, SequenceKey, keystr
+from jax.tree_util import KeyPath, keystr
 
 from stateops._arrays import describe
 from stateops._audit.judge import Slot, judge
@@ -33,8 +34,9 @@ def explain(*call: Any, **kwargs: Any) -> Any:
     them alone first: `explain(strict=True)(step, state, *args)`.
 
     Args:
-        step: A `stateops.jit` step; a `jax.jit` function, judged with the donation that it has; or
-            a plain step, judged as `stateops.jit` would compile it.
+        step: A `stateops.jit` step; a `jax.jit` function, or a method or `functools.partial` of
+            one, judged with the donation that it has; or a plain step, judged as `stateops.jit`
+            would compile it.
         state: The step's first argument.
         *args: Its other arguments.
         **kwargs: Its keyword arguments.
@@ -99,83 +101,108 @@ def _assert_in_place(*args: Any) -> Report:
 
 
 def _explain(step: Any, args: Any, kwargs: Any, min_bytes: int, strict: bool) -> Report:
-    if isinstance(step, functools.partial) and isinstance(step.func, jax.stages.Wrapped):
-        # Compiling the partial as a plain step would lend it a donation that it may not have.
-        if step.args:
-            raise TypeError(
-                "A compiled step takes its state first, but this partial binds that place. Pass "
-                "the step itself, with its state and then its other arguments."
-            )
-        step, kwargs = step.func, step.keywords | kwargs
-    if not isinstance(step, jax.stages.Wrapped):
-        step = jit(step)
+    name, text, slots, counts = read(step, args, kwargs)
+    leaves, temporaries = judge(text, slots, counts, min_bytes, strict)
+    return Report(name, tuple(leaves), tuple(temporaries))
+
+
+def read(step: Any, args: Any, kwargs: Any) -> tuple[str, str, list[Slot], tuple[int, int]]:
+    """Compiles `step`, for its name, its HLO, its leaves, and its counts of inputs and outputs."""
+    step, bound, kwargs = _unbound(step, kwargs)
+    if unadapted := getattr(step, "_unadapted", None):  # a Flax NNX step, whose state is modules
+        step, args, kwargs = unadapted(*args, **kwargs)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Some donated buffers were not usable")  # as we report
-        traced = step.trace(*args, **kwargs)
-        compiled = traced.lower().compile()
-    name = getattr(step, "__name__", traced.fun_name)
-    slots, counts = _slots(name, compiled, args[0], ours=isinstance(step, Step))
-    leaves, temporaries = judge(compiled.as_text() or "", slots, counts, min_bytes, strict)
-    return Report(name, tuple(leaves), tuple(sorted(temporaries, key=lambda x: -x.nbytes)))
+        lowered = step.trace(*bound, *args, **kwargs).lower()
+    compiled = lowered.compile()
+    name = getattr(step, "__name__", type(step).__name__)
 
-
-def _slots(name: str, compiled: Any, state: Any, ours: bool) -> tuple[list[Slot], tuple[int, int]]:
-    """Each leaf's place in the program, and how many parameters and outputs that should have."""
-    positional, _ = compiled.args_info
-    if not positional or jax.tree.structure(positional[0]) != jax.tree.structure(state):
+    given = list(lowered.args_info[0])
+    skipped = 0
+    for argument in bound:  # a static one isn't listed
+        if given and _outline(given[0]) == _outline(argument):
+            skipped += len(jax.tree.leaves(given.pop(0)))
+    if not given or _outline(given[0]) != _outline(args[0]):
         raise TypeError(
             f"{name} doesn't compile its first argument as a pytree of arrays, so it can't be the "
-            "state. Make it not static, and split a Flax NNX module with nnx.split."
+            "state. Make it not static, and adapt a Flax NNX step with stateops.nnx.as_step."
         )
-    inputs = dict(jax.tree.leaves_with_path(positional[0]))
     # An input that was pruned has no sharding.
     kept = [x is not None for x in compiled.in_tree.flatten_up_to(compiled.input_shardings)]
     numbers = [n - 1 if k else None for k, n in zip(kept, itertools.accumulate(kept), strict=True)]
-    outputs = {p: (i, x) for i, (p, x) in enumerate(jax.tree.leaves_with_path(compiled.out_info))}
-    prefix = (SequenceKey(0),) if ours else _find_state(name, inputs, outputs, compiled.out_info)
-    replaced = _replaced(*compiled.out_info) if ours else {}
+    inputs = dict(jax.tree.leaves_with_path(given[0]))
+    results = jax.tree.leaves(lowered.out_info)
+    if isinstance(step, Step):
+        places = _places(*lowered.out_info)
+    else:
+        places = _find_state(name, inputs, lowered.out_info)
 
-    slots = []
-    for (path, before), number in zip(inputs.items(), numbers, strict=False):
-        place, after = replaced.get(path) or outputs.get((*prefix, *path), (None, None))
-        slots.append(
-            Slot(
-                f"state{keystr(path)}",
-                _nbytes(before),
-                before.donated,
-                number,
-                place,
-                describe(before),
-                None if after is None else describe(after),
-            )
+    def slot(path: KeyPath, number: int | None) -> Slot:
+        before, place = inputs.get(path), places.get(path)
+        after = None if place is None else results[place]
+        types = (None if x is None else describe(x) for x in (before, after))
+        donated = before is not None and before.donated
+        return Slot(
+            f"state{keystr(path)}", _nbytes(before or after), donated, number, place, *types
         )
-    return slots, (sum(kept), len(outputs))
+
+    slots = [slot(path, number) for path, number in zip(inputs, numbers[skipped:], strict=False)]
+    slots += [slot(path, None) for path in places if path not in inputs]
+    return name, compiled.as_text() or "", slots, (sum(kept), len(results))
 
 
-def _find_state(name: str, inputs: Any, outputs: Any, result: Any) -> KeyPath:
-    """Where a `jax.jit` function returns its state: as an item of a tuple, or as the result."""
-    items = range(len(result)) if isinstance(result, tuple | list) else ()
+def _unbound(step: Any, kwargs: Any) -> tuple[Any, tuple[Any, ...], Any]:
+    """The compiled function in `step`, the arguments bound before the state, and the keywords.
 
-    def likeness(prefix: KeyPath) -> tuple[int, int]:
-        pairs = [(x, outputs[p][1]) for k, x in inputs.items() if (p := (*prefix, *k)) in outputs]
-        return len(pairs), sum(before.shape == after.shape for before, after in pairs)
+    Compiling its partial or its method as a plain step would lend it a donation that it may lack.
+    """
+    inner, keywords = step, kwargs
+    bound: tuple[Any, ...] = ()
+    if isinstance(inner, functools.partial):
+        bound, keywords, inner = inner.args, inner.keywords | kwargs, inner.func
+    if inspect.ismethod(inner):
+        bound, inner = (inner.__self__, *bound), inner.__func__
+    if isinstance(inner, jax.stages.Compiled):
+        raise TypeError("Pass the jitted function itself, not the program compiled from it.")
+    if bound and (isinstance(inner, Step) or hasattr(inner, "_unadapted")):
+        raise TypeError(
+            "A stateops step takes its state first, but this partial binds that place. Pass the "
+            "step itself, with its state and then its other arguments."
+        )
+    if isinstance(inner, jax.stages.Wrapped) or hasattr(inner, "_unadapted"):
+        return inner, bound, keywords
+    return jit(step), (), kwargs
 
-    prefix = max([*((SequenceKey(i),) for i in items), ()], key=likeness)
-    if inputs and not likeness(prefix)[0]:
+
+def _outline(tree: Any) -> tuple[Any, list[Any]]:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, [getattr(leaf, "shape", ()) for leaf in leaves]
+
+
+def _places(state: Any, growth: Any, *_: Any) -> dict[KeyPath, int]:
+    """Which output of a `stateops.jit` program each leaf of the next state is."""
+    if isinstance(growth, Growth):
+        return dict(jax.tree.leaves_with_path(growth.tree.unflatten(growth.order)))
+    return {path: i for i, (path, _) in enumerate(jax.tree.leaves_with_path(state))}
+
+
+def _find_state(name: str, inputs: dict[KeyPath, Any], result: Any) -> dict[KeyPath, int]:
+    """The same for a `jax.jit` function, which returns its state alone or among other items."""
+    outputs = jax.tree.leaves_with_path(result)
+    numbers = {path: i for i, (path, _) in enumerate(outputs)}
+    prefixes = [*((outer,) for outer in dict.fromkeys(p[0] for p in numbers if p)), ()]
+    candidates = [{k: numbers[(*p, *k)] for k in inputs if (*p, *k) in numbers} for p in prefixes]
+
+    def likeness(places: dict[KeyPath, int]) -> tuple[int, int]:
+        return len(places), sum(inputs[k].shape == outputs[i][1].shape for k, i in places.items())
+
+    if not (places := max(candidates, key=likeness)) and inputs:
         raise TypeError(
             f"{name} returns nothing with the structure of its first argument. A step takes its "
-            "state first, and returns the next one, alone or in a tuple."
+            "state first, and returns the next one. Bind any earlier arguments of a jax.jit "
+            "function with functools.partial."
         )
-    return prefix
-
-
-def _replaced(state: Any, output: Any, *_: Any) -> dict[KeyPath, tuple[int, Any]]:
-    """The outputs that hold added leaves, among them any variable that changed its type."""
-    if not isinstance(output, Growth):
-        return {}
-    old = len(jax.tree.leaves(state))
-    places = jax.tree.leaves_with_path(output.tree.unflatten(output.order))
-    return {path: (i, output.added[i - old]) for path, i in places if i >= old}
+    return places
 
 
 def _nbytes(x: Any) -> int:

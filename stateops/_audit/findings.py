@@ -6,6 +6,7 @@ from typing import Literal
 Verdict = Literal[
     "in place",
     "unchanged",
+    "created",
     "not donated",
     "not reused",
     "copied",

@@ -1,4 +1,4 @@
-"""The arrays of a module as one graph, with tuples, calls, fusions and control flow seen through."""
+"""A module's arrays as one graph, with tuples, calls, fusions and control flow seen through."""
 
 import dataclasses
 import math
@@ -208,7 +208,7 @@ def origin(value: Value, through: tuple[str, ...] = ("bitcast", "copy", "reshape
 
 
 def _is_padded(value: Value) -> bool:
-    return value.op == "pad" or (value.op == "concatenate" and value.operands[0].op == "pad")
+    return value.op == "pad" or (value.op == "concatenate" and _is_padded(value.operands[0]))
 
 
 def _count(test: Value) -> int:

@@ -11,6 +11,7 @@ COLLECTIVES = {"all-gather", "all-to-all", "collective-permute", "collective-bro
 COPIES = {"copy", "reshape", "transpose"}
 CUTS = {"slice", "dynamic-slice", "gather", "pad", "reverse", "broadcast"}
 MOVES = CONVERTS | COLLECTIVES | COPIES | CUTS
+MASKS = {"select", "add", "subtract", "multiply", "and", "or", "xor", "maximum"}
 # With these and the moves, an operation is understood. A whole result of one is an honest rewrite.
 COMPUTES = set(
     """abs acos acosh add all-reduce and asin asinh atan2 atanh cbrt ceil cholesky clamp compare
@@ -85,25 +86,26 @@ def _carried(value: Value, held: Held) -> int:
         # A condition that is one number picks a whole array, as in XLA's own bounds checks.
         mask = value.operands[0]
         by_position = origin(mask, _RESTATES).shape.size > 1
-        return max(counts) if by_position and is_thin(mask) and is_thin(other) else 0
-    if op in ("add", "subtract", "multiply") and other and is_thin(other) and _is_one_hot(other):
-        return max(counts)
-    return 0
+        return max(counts) if by_position and _is_thin(mask) and _is_thin(other) else 0
+    return max(counts) if op in MASKS and other and _is_thin(other) and _is_mask(other) else 0
 
 
-def is_thin(value: Value) -> bool:
+def _is_thin(value: Value) -> bool:
     """Whether `value` is spread out from far fewer numbers than it has elements."""
     return 8 * value.inputs <= value.shape.size
 
 
-def _is_one_hot(value: Value, depth: int = 4) -> bool:
+def _is_mask(value: Value, depth: int = 4) -> bool:
+    """Whether `value` is one constant except at chosen positions, as a one-hot vector is."""
     value = origin(value, _RESTATES)
+    operands = [origin(x, _RESTATES) for x in value.operands]
     if value.op == "compare":
-        equality = value.instruction.find(r"direction=(\w+)") in ("EQ", "NE")
-        return equality and any(origin(x, _RESTATES).op == "iota" for x in value.operands)
-    if depth and value.op in ("multiply", "subtract", "select"):
-        return any(_is_one_hot(x, depth - 1) for x in value.operands)
-    return False
+        return any(x.op == "iota" for x in operands)
+    if value.op in ("subtract", "select"):
+        usable = any(x.op == "constant" for x in operands)  # `1 - mask`, but not `softmax - mask`
+    else:
+        usable = value.op in ("multiply", "and", "or", "not", "negate")
+    return usable and depth > 0 and any(_is_mask(x, depth - 1) for x in operands)
 
 
 def reach(start: Value, step: Callable[[Value], Iterable[Value]]) -> list[Value]:

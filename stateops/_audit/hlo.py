@@ -49,7 +49,7 @@ class Instruction:
 
     def called(self, attribute: str) -> list[str]:
         """The computations that `attribute`, a pattern, names."""
-        found = re.findall(rf", (?:{attribute})=(\{{[^}}]*|\S+)", self.attributes)
+        found = re.findall(rf", (?:{attribute})=(\{{[^}}]*|[^\s,]+)", self.attributes)
         return _NAME.findall(" ".join(found))
 
     def aliases(self) -> dict[Index, tuple[int, Index]]:

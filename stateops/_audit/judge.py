@@ -2,10 +2,12 @@
 
 import dataclasses
 import itertools
+import os
 import re
 import sysconfig
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 
@@ -16,10 +18,13 @@ from stateops._audit.flow import WRITES, Flow, Loop, Value, origin
 from stateops._audit.follow import Held
 from stateops._audit.hlo import Module
 
-_OURS = tuple(f"{Path(file).parents[up]}/" for file, up in ((__file__, 1), (jax.__file__, 0)))
+_PACKAGE = Path(__file__).parents[1]
+_OURS = tuple(os.path.join(folder, "") for folder in (_PACKAGE, Path(jax.__file__).parent))
+_CALLERS = tuple(os.path.join(_PACKAGE, folder, "") for folder in ("_audit", "_steps"))
 _INSTALLED = re.compile(
     rf"[\\/](site|dist)-packages[\\/]|^{re.escape(sysconfig.get_path('stdlib'))}"
 )
+_STAGING = {"parameter", "bitcast", "join", "copy", "slice", *WRITES}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,10 +34,16 @@ class Slot:
     path: str
     nbytes: int
     donated: bool
-    parameter: int | None  # None if it was pruned
+    parameter: int | None  # None if it was pruned, or is new
     output: int | None  # None if the step doesn't return it
-    before: str
+    before: str | None
     after: str | None
+
+
+class _Finding(NamedTuple):
+    cause: Cause
+    costs: Sequence[Value] = ()  # what is written that needn't be
+    detail: str = ""  # for the remedy
 
 
 def judge(
@@ -40,124 +51,160 @@ def judge(
 ) -> tuple[list[Leaf], list[Temporary]]:
     """The findings for the HLO `text`, which should have `counts` parameters and outputs."""
     try:
-        program = _Program(Flow(Module(text)), slots, counts, min_bytes, strict)
+        program = _Program(Flow(Module(text)), slots, counts, min_bytes)
     except (ValueError, LookupError, AttributeError, TypeError) as error:
-        remedy = causes.UNREADABLE.remedy.format(why=f"{type(error).__name__}: {error}")
+        remedy = causes.UNREADABLE.remedy.format(f"{type(error).__name__}: {error}")
         return [Leaf(s.path, s.nbytes, "unknown", False, remedy=remedy) for s in slots], []
-    leaves = [program.leaf(slot) for slot in slots]
+    leaves = [program.leaf(slot, strict) for slot in slots]
     return leaves, program.temporaries()
 
 
 class _Program:
     def __init__(
-        self, flow: Flow, slots: Sequence[Slot], counts: tuple[int, int], least: int, strict: bool
+        self, flow: Flow, slots: Sequence[Slot], counts: tuple[int, int], min_bytes: int
     ) -> None:
-        self._flow, self._min_bytes, self._strict = flow, least, strict
+        self._flow, self._min_bytes = flow, min_bytes
         # Ordered effects add tokens, which JAX doesn't count.
-        self._parameters = [x for x in flow.parameters if x.shape.dtype != "token"]
-        self._outputs = [(i, x) for i, x in enumerate(flow.outputs) if x.shape.dtype != "token"]
-        if (found := (len(self._parameters), len(self._outputs))) != counts:
+        parameters = [x for x in flow.parameters if x.shape.dtype != "token"]
+        places = [i for i, x in enumerate(flow.outputs) if x.shape.dtype != "token"]
+        if (found := (len(parameters), len(places))) != counts:
             raise ValueError(f"it has {found} inputs and outputs, where JAX lists {counts}")
-        self._paths = {
-            self._parameters[s.parameter]: s.path for s in slots if s.parameter is not None
-        }
-        self._held = {parameter: follow.holders(parameter) for parameter in self._paths}
+        self._old = {s: parameters[s.parameter] for s in slots if s.parameter is not None}
+        self._new = {s: flow.outputs[places[s.output]] for s in slots if s.output is not None}
+        self._donors = {s: flow.donors.get(places[s.output]) for s in slots if s.output is not None}
+        self._slots = {parameter: slot for slot, parameter in self._old.items()}
+        self._held = {slot: follow.holders(parameter) for slot, parameter in self._old.items()}
+        self._lineage = {s: follow.lineage(x, self._held.get(s, {})) for s, x in self._new.items()}
+        self._state = {origin(x, ("bitcast",)) for x in self._new.values()}
         self._results = {origin(x, ("bitcast",)) for x in flow.outputs}
         self._blamed: set[Value] = set()
 
-    def leaf(self, slot: Slot) -> Leaf:
-        parameter = None if slot.parameter is None else self._parameters[slot.parameter]
-        place, output = (-1, None) if slot.output is None else self._outputs[slot.output]
-        nbytes = parameter.shape.nbytes if parameter else slot.nbytes
-
-        def found(cause: Cause, costs: Sequence[Value] = (), **words: object) -> Leaf:
-            self._blamed.update(costs)
-            trail = follow.lineage(output, self._held.get(parameter, {}))[0] if output else []  # type: ignore[arg-type]
-            writes = [x for x in trail if x.op in WRITES]
-            # XLA's own copies have no line, or that of a whole loop; the write is nearer the cause.
-            near = [*(x for x in costs if x.op != "copy"), *writes, *costs, *trail]
-            fresh = output.shape.nbytes if output and cause.verdict.startswith("not") else 0
-            return Leaf(
-                slot.path,
-                nbytes,
-                cause.verdict,
-                ok=nbytes < self._min_bytes or (cause is causes.HARMLESS and not self._strict),
-                extra_bytes=fresh or _bytes(costs),
-                in_loop=any(x.loops for x in costs),
-                source=self._source(near),
-                remedy=cause.remedy.format(**words),
-            )
-
+    def leaf(self, slot: Slot, strict: bool) -> Leaf:
+        old, new = self._old.get(slot), self._new.get(slot)
+        trail, _ = self._lineage.get(slot, ([], []))
+        nbytes = old.shape.nbytes if old else slot.nbytes
         if not nbytes and slot.after == slot.before:
             return Leaf(slot.path, 0, "unchanged")
-        held = self._held[parameter] if parameter else {}
-        if not (
-            slot.donated and output and parameter and self._flow.donors.get(place) is parameter
-        ):
-            self._blamed.update(follow.lineage(output, held)[0] if output else ())
-            return found(_unpaired(slot, parameter, output), before=slot.before, after=slot.after)
+        if slot.donated and old and new and self._donors[slot] is old:
+            cause, costs, detail = self._update(slot)
+            extra = _bytes(costs)
+            self._blamed.update(costs)
+        else:
+            cause, costs, detail = _unpaired(slot, old, new)
+            extra = new.shape.nbytes if new else 0
+            self._blamed.update(trail)
+        if not cause.remedy:
+            return Leaf(slot.path, nbytes, cause.verdict)
+        excused = cause is causes.CREATED or (cause is causes.HARMLESS and not strict)
+        # XLA's own copies have no line, or that of a whole loop; the write is nearer the cause.
+        near = [*(x for x in costs if x.op != "copy"), *(x for x in trail if x.op in WRITES)]
+        return Leaf(
+            slot.path,
+            nbytes,
+            cause.verdict,
+            ok=excused or nbytes < self._min_bytes,
+            extra_bytes=extra,
+            in_loop=any(x.loops for x in costs),
+            source=self._source([*near, *costs, *trail]),
+            remedy=cause.remedy.format(detail),
+        )
 
-        size = parameter.shape.size
-        trail, ends = follow.lineage(output, held)
+    def _update(self, slot: Slot) -> _Finding:
+        """What is done to a leaf whose new value does end in its old buffer."""
+        old, new, held = self._old[slot], self._new[slot], self._held[slot]
+        trail, ends = self._lineage[slot]
+        size = old.shape.size
         for end in ends:
             if end.op in follow.COMPUTES or end.op in follow.MOVES:
                 continue
             if end.op != "custom-call" or any(2 * held.get(x, 0) >= size for x in end.operands):
                 target = end.instruction.find(r'custom_call_target="([^"]*)"')
-                return found(causes.OPAQUE, [end], operation=target or end.op)
+                return _Finding(causes.OPAQUE, [end], target or end.op)
+        if (other := self._filler(slot)) and self._filler(other):
+            return _Finding(causes.SWAPPED, [x for x in trail if x.stored], other.path)
 
-        kept = 2 * held.get(output, 0) >= size
-        copies = [x for x in dict.fromkeys([*trail, *held]) if _is_plain_copy(x, size)]
-        others = [x for x in ends if x is not parameter and x.shape.dtype == parameter.shape.dtype]
-        if not kept and len(ends) == 1 and others and others[0] in self._paths:
-            costs = [x for x in trail if x.stored]
-            return found(causes.SWAPPED, costs, other=self._paths[others[0]])
+        # A copy that becomes another leaf is that leaf's update, and one in a loop that only reads
+        # this leaf is a temporary.
+        carried = {(), *(x.loops for x in trail)}
+        spare = (x for x in held if x not in self._state and x.loops in carried)
+        copies = [x for x in dict.fromkeys([*trail, *spare]) if _is_plain_copy(x, size)]
+        rewrites = _rewrites(trail, ends, held, size)
+        if 2 * held.get(new, 0) >= size:
+            path = follow.reach(new, lambda x: (y for y in follow.sources(x) if y in held))
+            if not rewrites:
+                return self._partial_update(slot, path, copies)
+            # A branch that rewrites it whole doesn't excuse the calls that only write a row.
+            edited = any(x.op in WRITES or x.op in follow.MASKS for x in path)
+            if edited and _branches(path) and not _rewrites(path, [], held, size):
+                finding = self._partial_update(slot, path, [])
+                if finding.costs:
+                    return finding
 
-        if (rewrites := _rewrites(trail, ends, held, size)) or not kept:
-            # Copying in what exists elsewhere in its own right is the update itself.
-            costs = [x for x in copies if x in held or not self._stands_alone(x.operands[0])]
-            depths = {loops[:n] for loops in [(), *rewrites] for n in range(len(loops) + 1)}
-            if any(x.loops not in depths for x in costs):
-                return found(causes.OLD_VALUE_LIVES_IN_LOOP, costs)
-            return found(causes.HARMLESS, costs) if costs else Leaf(slot.path, nbytes, "in place")
+        # Copying in what exists elsewhere in its own right is the update itself.
+        costs = [x for x in copies if x in held or not self._stands_alone(x.operands[0])]
+        depths = {loops[:n] for loops in [(), *rewrites] for n in range(len(loops) + 1)}
+        if any(x.loops not in depths for x in costs):
+            return _Finding(causes.OLD_VALUE_LIVES_IN_LOOP, costs)
+        if costs and old.shape.nbytes >= self._min_bytes:
+            return _Finding(causes.HARMLESS, costs)
+        return _Finding(causes.IN_PLACE)
 
-        path = follow.reach(output, lambda x: (y for y in follow.sources(x) if y in held))
+    def _partial_update(self, slot: Slot, path: list[Value], copies: list[Value]) -> _Finding:
+        """What is done to a leaf most of whose values come through `path` as they were."""
+        old, new, held = self._old[slot], self._new[slot], self._held[slot]
         writes = [x for x in path if x.op in WRITES]
-        costs = [x for x in dict.fromkeys([*path, *(copies if writes else ())]) if x.stored]
+        returned = [x for x in copies if x in self._results and x not in self._state]
+        costs = [x for x in dict.fromkeys([*path, *(copies if writes else returned)]) if x.stored]
         extra = _bytes(costs)
         # A part that is cut out to be written to grows with the leaf, however small its share.
-        cut_out = any(x.shape.size < size and x in held for w in writes for x in w.operands[:1])
-        if 4 * extra >= nbytes or (cut_out and extra >= self._min_bytes):
-            return found(_moved(path, costs, parameter), costs)
-        if not writes and not costs and ends == [parameter]:
-            return Leaf(slot.path, nbytes, "unchanged")
-        return Leaf(slot.path, nbytes, "in place")
+        cut_out = any(w.shape.size < old.shape.size and w.operands[0] in held for w in writes)
+        if 2 * extra > old.shape.nbytes or (cut_out and extra >= max(self._min_bytes, 1)):
+            return _Finding(causes.RETURNED if returned else _moved(path, costs, old), costs)
+        if not writes:
+            return _Finding(
+                causes.IN_PLACE if self._lineage[slot][1] != [old] else causes.UNCHANGED
+            )
+        # An indexed write reads its rows first, in case they are out of bounds.
+        if gathers := [x for x in held if x.op == "all-gather" and x.shape.size > old.shape.size]:
+            needed = set(follow.reach(new, lambda x: x.operands))
+            if gathers := [x for x in gathers if x in needed and held[x] > old.shape.size]:
+                return _Finding(causes.GATHERED, gathers)
+        return _Finding(causes.IN_PLACE)
+
+    def _filler(self, slot: Slot) -> Slot | None:
+        """The other leaf whose old value becomes the new value of this one, if any."""
+        _, ends = self._lineage.get(slot, ([], []))
+        other = self._slots.get(ends[0]) if len(ends) == 1 else None
+        return None if other == slot else other
 
     def _stands_alone(self, value: Value) -> bool:
         value = origin(value, ("bitcast",))
         return value.op in ("parameter", "constant") or value in self._results
 
     def temporaries(self) -> list[Temporary]:
-        """Call this after `leaf`, so that nothing is listed twice."""
-        found: dict[Value, str | None] = {}
-        for parameter, held in self._held.items():
-            size = parameter.shape.size
-            whole = (x for x, count in held.items() if 2 * count * x.turns >= size)
-            found |= dict.fromkeys(whole, self._paths[parameter])
-        loose = (x for x in self._flow.values if x.op == "copy" and x.loops and x not in found)
-        found |= dict.fromkeys(loose)
-        return [
+        """Largest first. Call this after `leaf`, so that nothing is listed twice."""
+        paths: dict[Value, str | None] = {
+            x: None for x in self._flow.values if x.op == "copy" and x.loops
+        }
+        for slot, old in self._old.items():
+            if old.shape.nbytes >= self._min_bytes:
+                held = self._held[slot].items()
+                paths |= {x: slot.path for x, n in held if 2 * n * x.turns >= old.shape.size}
+        found = [
             Temporary(path, x.op, _bytes([x]), bool(x.loops), self._source([x, *x.users]))
-            for x, path in found.items()
+            for x, path in paths.items()
             if x.stored and x.shape.nbytes >= self._min_bytes and not x.shape.space
             if x not in self._blamed and x not in self._results
         ]
+        return sorted(found, key=lambda x: -x.nbytes)
 
     def _source(self, values: Iterable[Value]) -> str | None:
-        """The first line of the caller's own code, or failing that of a library's but ours."""
+        """The first line of the step's own code, or failing that of a library's but ours."""
         fallback = None
         for value in itertools.islice(values, 32):
             for file, line in self._flow.module.stack(value.instruction):
+                if file.startswith(_CALLERS):
+                    break
                 if not file.startswith(_OURS):
                     if not _INSTALLED.search(file):
                         return f"{file}:{line}"
@@ -175,17 +222,23 @@ def _is_plain_copy(value: Value, size: int) -> bool:
     return value.op == "copy" and value.stored and whole and value.shape == value.operands[0].shape
 
 
-def _unpaired(slot: Slot, parameter: Value | None, output: Value | None) -> Cause:
+def _branches(path: list[Value]) -> bool:
+    return any(x.instruction.opcode == "conditional" for x in path)
+
+
+def _unpaired(slot: Slot, old: Value | None, new: Value | None) -> _Finding:
     """Why a leaf's new value isn't in its old buffer."""
+    if slot.before is None:
+        return _Finding(causes.CREATED)
     if not slot.donated:
-        return causes.NOT_DONATED
-    if output is None:
-        return causes.DROPPED
+        return _Finding(causes.NOT_DONATED)
+    if new is None:
+        return _Finding(causes.DROPPED)
     if slot.before != slot.after:
-        return causes.DRIFTS
-    if parameter is None:
-        return causes.PRUNED
-    return causes.MISPAIRED if parameter.shape == output.shape else causes.MISPLACED
+        return _Finding(causes.DRIFTS, detail=f"{slot.before} and comes out as {slot.after}")
+    if old is None:
+        return _Finding(causes.PRUNED)
+    return _Finding(causes.MISPAIRED if old.shape == new.shape else causes.MISPLACED)
 
 
 def _rewrites(
@@ -214,7 +267,7 @@ def _moved(path: list[Value], costs: list[Value], parameter: Value) -> Cause:
         return causes.CONVERTED
     if any(x.op in WRITES and x.shape.size < size for x in path):
         return causes.RESTACKED
-    if ops & {"select", "add", "subtract", "multiply"} and "gather" not in ops:
+    if ops & follow.MASKS and "gather" not in ops:
         return causes.MASKED
     if any(x.shape.space != parameter.shape.space for x in costs) and ops <= _STAGING:
         return causes.STAGED
@@ -222,7 +275,6 @@ def _moved(path: list[Value], costs: list[Value], parameter: Value) -> Cause:
         return causes.SHIFTED
     if not all(_is_plain_copy(x, size) for x in costs if x.shape.size >= largest):
         return causes.RELAID
+    if _branches(path):
+        return causes.BRANCHED
     return causes.OLD_VALUE_LIVES_IN_LOOP if any(x.loops for x in costs) else causes.OLD_VALUE_LIVES
-
-
-_STAGING = {"parameter", "bitcast", "join", "copy", "slice", *WRITES}

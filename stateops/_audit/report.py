@@ -10,7 +10,7 @@ from stateops._audit.findings import Leaf, Temporary
 
 _HEALTHY = ("in place", "unchanged")
 _LISTED = 4  # like rows beyond this many are summed up
-_HEADINGS = ("leaf", "size", "verdict", "extra per call", "source")
+_HEADINGS = ("verdict", "size", "extra per call", "source", "leaf")
 _TEMPORARIES = "Large temporaries, which fail nothing:"
 _COLOURS = {"FAIL": "#d1453b", "note": "#c98a12", "ok": "#3a9a5c", "": "#888"}
 
@@ -84,15 +84,14 @@ class Report:
             return f'<div style="height:5px;width:{width}px;background:{colour}"></div>'
 
         def lines(row: _Row) -> list[str]:
-            status, path, size, verdict, extra, source = row.cells
+            status, verdict, size, extra, source, path = row.cells
             colour = _COLOURS[status]
             cells = [
                 cell(status, style=f"color:{colour};font-weight:bold"),
-                cell(path, style="font-family:monospace"),
-                cell(size, bar(row.nbytes, _COLOURS[""])),
                 cell(verdict),
+                cell(size, bar(row.nbytes, _COLOURS[""])),
                 cell(extra, bar(row.extra_bytes, colour)),
-                cell(source, style="font-family:monospace"),
+                *(cell(text, style="font-family:monospace") for text in (source, path)),
             ]
             remedy = cell("") + cell(row.remedy, style="opacity:.75;max-width:48em", span=5)
             return ["".join(cells), *([remedy] if row.remedy else [])]
@@ -125,14 +124,17 @@ class _Row(NamedTuple):
         extra = _size(self.extra_bytes) + " in a loop" * self.in_loop if self.extra_bytes else ""
         size = _size(self.nbytes) if self.status else ""
         source = re.split(r"[\\/]", self.source or "")[-1]
-        return self.status, self.path, size, self.verdict, extra, source
+        return self.status, self.verdict, size, extra, source, self.path
 
 
 def _headline(report: Report) -> str:
     total = f"{_leaves(len(report.leaves))} ({_size(sum(x.nbytes for x in report.leaves))})"
     if failed := [leaf for leaf in report.leaves if not leaf.ok]:
-        extra = _size(sum(leaf.extra_bytes for leaf in failed))
-        return f"{report.step}: NOT in place for {len(failed)} of {total}, {extra} extra per call"
+        extra = sum(leaf.extra_bytes for leaf in failed)
+        cost = f", {_size(extra)} extra per call" if extra else ""
+        return f"{report.step}: FAILS for {len(failed):,} of {total}{cost}"
+    if noted := sum(leaf.verdict not in _HEALTHY for leaf in report.leaves):
+        return f"{report.step}: passes, with a note on {noted:,} of {total}"
     return f"{report.step}: in place, {total}"
 
 
