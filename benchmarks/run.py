@@ -10,6 +10,7 @@ from pathlib import Path
 import copies
 import jax
 import steps
+import verdicts
 from tqdm import tqdm
 
 SUITES = {
@@ -19,6 +20,8 @@ SUITES = {
     "vmap": copies.batched,
     "compile": copies.compilation,
     "call": steps.call,
+    "verdicts": verdicts.growth,
+    "analysis": verdicts.analysis,
 }
 
 
