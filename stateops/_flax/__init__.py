@@ -1,0 +1,1 @@
+"""What the Flax layers and adapters are built from."""

@@ -1,0 +1,162 @@
+"""A step whose state is live NNX modules."""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.tree_util import keystr
+
+from stateops._flax.graph import Graph, Values
+from stateops._steps.jit import Step, jit
+from stateops._tracing import is_eager
+
+_CONSTANTS = "_module_arrays"  # the keyword that carries arrays which aren't in Variables
+
+
+def _is_variable(x: Any) -> bool:
+    return isinstance(x, nnx.Variable)
+
+
+class ModuleStep:
+    """A step compiled by `stateops.nnx.as_step`."""
+
+    def __init__(self, fun: Callable[..., Any], options: dict[str, Any]) -> None:
+        if not callable(fun) or isinstance(fun, nnx.Pytree):
+            raise TypeError(
+                "as_step needs a function whose first arguments are the modules, such as "
+                f"`lambda model, x: model(x)`; got a {type(fun).__name__}."
+            )
+        functools.update_wrapper(self, fun, updated=())
+        self.__name__ = getattr(getattr(fun, "func", fun), "__name__", type(fun).__name__)
+        self._fun, self._options = fun, options
+        self._steps: dict[int, Step[Any, ..., Any]] = {}  # by the number of modules
+        # By the ids of the modules, for as long as all of them live.
+        self._graphs: dict[Any, tuple[Graph, list[Any]]] = {}
+
+    def __repr__(self) -> str:
+        return f"stateops.nnx.as_step({self.__name__})"
+
+    def __call__(self, state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        """Runs the step, and returns `state`, whose Variables have new values, and the output."""
+        graph, step, kwargs = self._prepare(state, args, kwargs)
+        values, output = step(graph.read(), *args, **kwargs)
+        graph.write(values)
+        return state, output
+
+    def trace(self, state: Any, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        """Traces the program that a call would run, whose state is the Variables' values."""
+        step, args, kwargs = self._unadapted(state, *args, **kwargs)
+        return step.trace(*args, **kwargs)
+
+    def lower(self, state: Any, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """Lowers the program that a call would run, and consumes nothing."""
+        return self.trace(state, *args, **kwargs).lower()
+
+    def _unadapted(self, state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+        """The `stateops.jit` step that a call would run, and its arguments. For `explain`."""
+        graph, step, kwargs = self._prepare(state, args, kwargs)
+        return step, (graph.read(), *args), kwargs
+
+    def _prepare(self, state: Any, args: Any, kwargs: Any) -> tuple[Graph, Any, dict[str, Any]]:
+        modules = _modules(state)
+        key = type(state), *map(id, modules)
+        graph, _ = self._graphs.get(key, (None, None))
+        if graph is None or not graph.is_current():
+            graph = self._survey(state, key)
+        for x in jax.tree.leaves((args, kwargs), is_leaf=_is_variable) if args or kwargs else ():
+            if id(x) in graph.ids:
+                name = graph.layout.names[list(map(id, graph.variables)).index(id(x))]
+                raise ValueError(
+                    f"The Variable state{name} is also in a later argument of step "
+                    f"{self.__name__}, which wouldn't see it change. Pass both in the state."
+                )
+        if len(modules) not in self._steps:
+            self._steps[len(modules)] = jit(self._pure(len(modules)), **self._options)
+        if graph.constants:
+            kwargs = kwargs | {_CONSTANTS: list(graph.constants.values())}
+        return graph, self._steps[len(modules)], kwargs
+
+    def _survey(self, state: Any, key: Any) -> Graph:
+        modules = _modules(state)
+        if not modules or not all(isinstance(x, nnx.Pytree) for x in modules):
+            got = ", ".join(type(x).__name__ for x in modules)
+            raise TypeError(
+                f"The state of step {self.__name__} must be an NNX module or a tuple of them, as "
+                f"in step((model, optimizer), x); got ({got}). Keep other state in Variables, "
+                "inside an nnx.Dict."
+            )
+        graph = Graph(state)
+        if is_eager():  # traced modules last for one call
+            forget = functools.partial(self._graphs.pop, key)
+            self._graphs[key] = graph, [weakref.ref(x, forget) for x in modules]
+        return graph
+
+    def _pure(self, count: int) -> Callable[..., Any]:
+        """The function as a step on `Values`. It works on copies, so a refusal harms nothing."""
+        fun, name = self._fun, self.__name__
+
+        def pure(values: Values, /, *args: Any, **kwargs: Any) -> tuple[Values, Any]:
+            state = values.layout.merge(values.values, kwargs.pop(_CONSTANTS, ()))
+            before, given = Graph(state), _held(args, kwargs)
+            output = fun(*_modules(state), *args, **kwargs)
+            after = Graph(state)
+            if (path := before.difference(after)) is not None:
+                raise ValueError(
+                    f"Step {name} adds, removes or changes state{path}, but a step can change only "
+                    "the values of Variables. Hold what changes in a Variable, and make other "
+                    "changes, such as model.eval() or init_cache, between calls. Take what it "
+                    "sows with nnx.capture, and return that."
+                )
+            _refuse_writes(name, given, _held(args, kwargs))
+            return Values(values.layout, after.read().values), output
+
+        pure.__name__ = name
+        pure.__signature__ = _step_signature(fun, count, name)  # type: ignore[attr-defined]
+        return pure
+
+
+def _modules(state: Any) -> tuple[Any, ...]:
+    return state if isinstance(state, tuple) else (state,)
+
+
+def _held(args: Any, kwargs: Any) -> dict[str, list[Any]]:
+    """What the Variables among the later arguments hold, by path."""
+    return {
+        name + keystr(path): jax.tree.leaves(x)
+        for name, tree in (("args", args), ("kwargs", kwargs))
+        for path, x in jax.tree.leaves_with_path(tree, is_leaf=_is_variable)
+        if _is_variable(x)
+    }
+
+
+def _refuse_writes(step: str, before: dict[str, list[Any]], after: dict[str, list[Any]]) -> None:
+    for path, leaves in after.items():
+        if list(map(id, leaves)) != list(map(id, before.get(path, ()))):
+            raise ValueError(
+                f"Step {step} writes to the Variable {path}, which isn't in its state, so the "
+                "write would be lost. Move its module into the state: step((model, rngs), x)."
+            )
+
+
+def _step_signature(fun: Callable[..., Any], count: int, name: str) -> inspect.Signature:
+    """The signature of `fun` with one parameter for its `count` modules, to resolve names by."""
+    signature = inspect.signature(fun)
+    try:
+        modules = signature.bind_partial(*range(count)).arguments
+    except TypeError:
+        raise TypeError(f"The state has {count} modules, more than {name} takes.") from None
+    parameter = inspect.Parameter
+    rest = [
+        p
+        for p in signature.parameters.values()
+        if p.name not in modules or p.kind == p.VAR_POSITIONAL
+    ]
+    own = (
+        parameter("_state", parameter.POSITIONAL_ONLY),
+        parameter(_CONSTANTS, parameter.KEYWORD_ONLY, default=()),
+    )
+    return inspect.Signature(sorted([*own, *rest], key=lambda p: p.kind))
