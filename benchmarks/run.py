@@ -9,6 +9,7 @@ from pathlib import Path
 
 import copies
 import jax
+import layers
 import steps
 import verdicts
 from tqdm import tqdm
@@ -20,6 +21,9 @@ SUITES = {
     "vmap": copies.batched,
     "compile": copies.compilation,
     "call": steps.call,
+    "prefill": layers.prefill,
+    "decode": layers.decode,
+    "nnx": layers.nnx_call,
     "verdicts": verdicts.growth,
     "analysis": verdicts.analysis,
 }
