@@ -1,0 +1,27 @@
+"""`python -m stateops`."""
+
+import jax
+import pytest
+
+from stateops import __main__ as command
+from stateops._kernels import scatter
+
+
+def test_a_sound_installation_passes(capsys):
+    assert command.main() == 0
+    printed = capsys.readouterr().out
+    assert jax.__version__ in printed and "GB/s" in printed
+    assert printed.count("sequence_slice") == 6
+
+
+@pytest.mark.parametrize(("broken", "part"), [("copy", "result"), ("add", "source's gradient")])
+def test_a_wrong_kernel_fails_it(monkeypatch, capsys, broken, part):
+    def write(source, destination, segments, action, real=scatter.write):
+        n = segments.n.at[-1].add(-(action == broken))
+        return real(source, destination, segments._replace(n=n), action)
+
+    monkeypatch.setattr(scatter, "write", write)
+    checks = [check for check in command._checks() if "scatter" in check[0]]
+    monkeypatch.setattr(command, "_checks", lambda: checks)
+    assert command.main() == 1
+    assert f"the {part} differs" in capsys.readouterr().out
