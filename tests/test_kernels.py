@@ -51,6 +51,7 @@ def strict(module, action="copy"):
         (mosaic_tpu, (2, 128), "float32"),
         (mosaic_tpu, (128,), "float32"),
         (mosaic_tpu, (256,), "int8"),
+        (mosaic_tpu, (8448,), "int8"),  # in two halves
         pytest.param(mosaic_gpu, (3, 128), "float32", marks=needs_gpu_interpreter),
         pytest.param(mosaic_gpu, (8192,), "int32", marks=needs_gpu_interpreter),
         (triton, (5000,), "float32"),

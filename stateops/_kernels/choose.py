@@ -10,7 +10,7 @@ from jax import Array
 
 from stateops import _bits, _compat
 from stateops._arrays import nbytes
-from stateops._kernels import scatter
+from stateops._kernels import scatter, slices
 from stateops._kernels.case import Case
 from stateops._kernels.segments import MAX_INDEX, Action, Kernel, Segments, never
 
@@ -60,7 +60,7 @@ def _drawback(name: str, case: Case) -> str | None:
         return "an exported program may run on other hardware"
     if name == "mosaic_tpu" and target.kind not in _CHECKED_TPUS:
         return f"it hasn't been checked for {target.kind}"
-    if name == "slices" and target.platform == "tpu" and case.dtype == jnp.bool_:
+    if name == "slices" and target.platform == "tpu" and _tpu_retiles(case):
         return "XLA would copy the buffer into another layout"
     if name == "mosaic_tpu" and len(case.inner) == 1 and case.source.size > case.destination.size:
         tile = 32 // case.dtype.itemsize
@@ -106,7 +106,10 @@ def kernel_for(name: str | None, case: Case) -> Kernel:
     if name == "scatter" and case.target.partitioned:
         kernel = scatter.write_partitioned
     if name in PALLAS:
-        kernel = functools.partial(_sum_by_scatter, functools.partial(kernel, interpret=on_cpu))
+        # A TPU copies the whole array to gather very wide rows from it.
+        add: Kernel = functools.partial(slices.write, on_cpu=False)
+        add = add if name == "mosaic_tpu" else scatter.write
+        kernel = functools.partial(_sum_by, add, functools.partial(kernel, interpret=on_cpu))
     if on_cpu and name != "callback" and _cpu_converts(case.dtype):
         kernel = functools.partial(_on_bits, kernel)
     if name != "scatter" or not case.target.partitioned:
@@ -119,6 +122,11 @@ def _module(name: str) -> ModuleType:
     return importlib.import_module(f"stateops._kernels.{name}")
 
 
+def _tpu_retiles(case: Case) -> bool:
+    """Whether a TPU would carry the buffer through a loop of slices in other tiles."""
+    return case.dtype == jnp.bool_ or (case.dtype.itemsize == 1 and case.inner[-2:-1] == (1,))
+
+
 def _cpu_converts(dtype: Any) -> bool:
     """Whether XLA's CPU back end converts a whole buffer of `dtype` to write one row."""
     if dtype == jnp.bfloat16:
@@ -126,11 +134,11 @@ def _cpu_converts(dtype: Any) -> bool:
     return dtype.name.startswith(("float8", "float4", "int4", "uint4"))
 
 
-def _sum_by_scatter(
-    kernel: Kernel, source: Array, destination: Array, segments: Segments, action: Action
+def _sum_by(
+    add: Kernel, kernel: Kernel, source: Array, destination: Array, segments: Segments, action: Action
 ) -> Array:
     """Leaves sums to XLA: blocks that add to one row would race."""
-    return (scatter.write if action == "add" else kernel)(source, destination, segments, action)
+    return (add if action == "add" else kernel)(source, destination, segments, action)
 
 
 def _zero_last(

@@ -45,12 +45,11 @@ def obstacle(case: Case) -> str | None:
         heads = inner[-2]
         if heads % 8 and (heads not in (2, 4) or heads * dtype.itemsize < 4):
             return f"XLA would copy rows of shape {inner} into another layout"
-        too_wide = math.prod(inner) * dtype.itemsize > _WINDOW_BYTES
-    else:
-        if case.destination.shape[case.axis] % _tile_rows(dtype):
-            return f"a 2-D {dtype} destination needs a multiple of {_tile_rows(dtype)} rows"
-        too_wide = _tile_rows(dtype) * inner[0] * 4 > _WINDOW_BYTES
-    return f"rows of shape {inner} don't fit its window in vector memory" if too_wide else None
+        if math.prod(inner) * dtype.itemsize > _WINDOW_BYTES:
+            return f"rows of shape {inner} don't fit its window in vector memory"
+    elif case.destination.shape[case.axis] % _tile_rows(dtype):
+        return f"a 2-D {dtype} destination needs a multiple of {_tile_rows(dtype)} rows"
+    return None
 
 
 def write(
@@ -68,11 +67,13 @@ def write(
     else:
         tile = _tile_rows(dtype)
         usual = longest // segments.n.shape[-1]
-        window = _power_of_two(max(tile, min(_WINDOW_BYTES // (inner[0] * 4), usual)))
+        widths = range(_LANES, _WINDOW_BYTES // (tile * 4) + 1, _LANES)
+        columns = max(width for width in widths if inner[0] % width == 0)
+        window = _power_of_two(max(tile, min(_WINDOW_BYTES // (columns * 4), usual)))
         missing = max(-source.shape[axis] % tile, window + tile - source.shape[axis])
         source = jnp.pad(source, [(0, missing * (i == axis)) for i in range(source.ndim)])
         kernel = functools.partial(_staged, tile)
-        scratch = [pltpu.VMEM((rows, *inner), dtype) for rows in (window + tile, window)]
+        scratch = [pltpu.VMEM((rows, columns), dtype) for rows in (window + tile, window)]
 
     arrays = [x.reshape(-1, *inner) for x in (destination, source)[: 1 + (action == "copy")]]
     anywhere = pl.BlockSpec(memory_space=pl.ANY)
@@ -135,23 +136,25 @@ def _staged(
     tile: int, table: Any, source: Any, out: Any, semaphores: Any, incoming: Any, window: Any
 ) -> None:
     """Rewrites each aligned window of the destination that a segment touches."""
-    size = window.shape[0]
+    size, columns = window.shape
+    across = np.int32(out.shape[1] // columns)
 
-    def aligned(ref: Any, row: Array, rows: int) -> tuple[Array, Any]:
+    def aligned(ref: Any, row: Array, rows: int, column: Array) -> tuple[Array, Any]:
         start = pl.multiple_of(jnp.clip(row & -tile, 0, ref.shape[0] - rows), tile)
-        return start, ref.at[pl.ds(start, rows)]
+        return start, ref.at[pl.ds(start, rows), pl.ds(column, columns)]
 
     def move_segment(i: Array) -> None:
         n, read, at = (vector[i] for vector in table)
 
         def move_window(turn: Array) -> None:
-            start, rows = aligned(out, at + turn * size, size)
+            column = pl.multiple_of(lax.rem(turn, across) * columns, _LANES)
+            start, rows = aligned(out, at + lax.div(turn, across) * size, size, column)
             fetch = pltpu.make_async_copy(rows, window, semaphores.at[0])
             fetch.start()
             new = jnp.zeros(window.shape, np.int32)
             if source is not None:
                 wanted = start - at + read
-                found, source_rows = aligned(source, wanted, size + tile)
+                found, source_rows = aligned(source, wanted, size + tile, column)
                 pltpu.sync_copy(source_rows, incoming)
                 shift = lax.rem(found - wanted + 2 * (size + tile), np.int32(size + tile))
                 new = pltpu.roll(_widen(incoming[...]), shift, 0)[:size]
@@ -162,7 +165,7 @@ def _staged(
             pltpu.sync_copy(window, rows)
 
         reach = jnp.where(n > 0, (at & tile - 1) + n, 0)
-        _loop(lax.div(reach + size - 1, np.int32(size)), move_window)
+        _loop(lax.div(reach + size - 1, np.int32(size)) * across, move_window)
 
     _loop(table[0].shape[0], move_segment)
 
