@@ -1,5 +1,6 @@
 """The speed of `sequence_slice`."""
 
+import functools
 import math
 import statistics
 import time
@@ -15,52 +16,74 @@ from workloads import Copy, Workload, decode, idioms, into_slots, workloads
 import stateops as so
 
 OLDEST = jax.__version_info__ < (0, 12)
+ON_CPU = jax.default_backend() == "cpu"
+# An accelerator needs this many bytes to reach its bandwidth.
+BULK_BYTES = 0 if ON_CPU else 1 << 30
+# There, a program makes this many copies, so that Python's dispatch doesn't hide the kernel.
+REPEATS = 1 if ON_CPU else 16
 
 
 def donated(copy: Copy, workload: Workload, dtype: str) -> Threaded:
     """`copy` on a donated destination with traced indices, checked against NumPy."""
     host = workload.source(dtype)
     source, vectors, expected = jnp.array(host), workload.vectors, workload.expected(host)
-    compiled = jax.jit(copy, donate_argnums=1)
+
+    def repeated(source: Array, buffer: Array, *vectors: Array) -> Array:
+        for _ in range(REPEATS - 1):
+            # The barrier keeps XLA from sharing the index arithmetic between the copies.
+            operands = source, copy(source, buffer, *vectors), *vectors
+            source, buffer, *vectors = lax.optimization_barrier(operands)
+        return copy(source, buffer, *vectors)
+
+    compiled = jax.jit(repeated, donate_argnums=1)
     run = Threaded(lambda buffer: compiled(source, buffer, *vectors), jnp.zeros_like(expected))
-    np.testing.assert_array_equal(np.array(run()).view(np.uint8), expected.view(np.uint8))
+    assert np.array_equal(np.array(run()).view(np.uint8), expected.view(np.uint8)), copy
     return run
 
 
 def memcpy(size: int) -> Run:
-    """One contiguous copy between page-aligned buffers: misaligned ones can be 20 times slower."""
+    """`REPEATS` contiguous copies of `size` bytes, in the memory of the default device."""
+    if not ON_CPU:
+        plain = jax.jit(lambda source, _: source, donate_argnums=1, keep_unused=True)
+        source, target = (jnp.full(size, value, np.uint8) for value in (1, 0))
+        return Threaded(functools.partial(plain, source), target, calls=REPEATS)
+    # Aligned to pages: misaligned buffers can be 20 times slower.
     buffers = [np.ones(size + 4096, np.uint8) for _ in range(2)]
     source, target = (x[-x.ctypes.data % 4096 :][:size] for x in buffers)
     return lambda: np.copyto(target, source)
 
 
-def _memcpy_bound(name: str, dtype: str) -> float | None:
-    if OLDEST and dtype != "float32":
-        return None
+def _bounds(name: str, dtype: str) -> tuple[float | None, float | None]:
+    """The most that a workload may take, as a multiple of memcpy and of the fastest idiom."""
+    if not ON_CPU:
+        return round(1 / 0.85, 3) if name in ("prefill", "pack") else None, 1
     wide, narrow = (1.5, 16) if OLDEST else (1.25, 4)
-    return {"prefill": wide, "pack": wide, "tiny": narrow, "tokens": narrow}.get(name)
+    bound = {"prefill": wide, "pack": wide, "tiny": narrow, "tokens": narrow}.get(name)
+    return (bound if dtype == "float32" else None, None) if OLDEST else (bound, 1.1)
 
 
 def ragged() -> Iterator[Row]:
     for dtype in ("float32", "bfloat16"):
-        speedups = []
-        for name, workload in workloads().items():
-            size = int(workload.n.sum()) * workload.width * np.dtype(dtype).itemsize
-            peers = idioms(workload)
-            runs = {
-                k: donated(f, workload, dtype)
-                for k, f in {"ours": so.sequence_slice, **peers}.items()
-            }
-            times = race({**runs, "memcpy": memcpy(size)})
+        speedups, itemsize = [], np.dtype(dtype).itemsize
+        for name, workload in workloads(BULK_BYTES // itemsize).items():
+            size, peers = int(workload.n.sum()) * workload.width * itemsize, idioms(workload)
+            copies = {"ours": so.sequence_slice, **peers}
+            times = race(
+                {k: donated(f, workload, dtype) for k, f in copies.items()}
+                | {"memcpy": memcpy(size)}
+            )
+            times = {k: seconds / REPEATS for k, seconds in times.items()}
             ours, peer = times["ours"], min(peers, key=times.__getitem__)
-            detail = show({k: times[k] for k in ("ours", "memcpy")})
-            bound = _memcpy_bound(name, dtype)
-            yield Row(f"{name} {dtype} / memcpy", ours / times["memcpy"], bound, detail=detail)
+            bounds = _bounds(name, dtype)
+            detail = (
+                f"{show({k: times[k] for k in ('ours', 'memcpy')})}, {size / ours / 1e9:.1f} GB/s"
+            )
+            yield Row(f"{name} {dtype} / memcpy", ours / times["memcpy"], bounds[0], detail=detail)
             speedups.append(times[peer] / ours)
-            bound, detail = None if OLDEST else 1.1, show({peer: times[peer]})
-            yield Row(f"{name} {dtype} / fastest idiom", ours / times[peer], bound, detail=detail)
-        mean = statistics.geometric_mean(speedups)
-        yield Row(f"speed-up over idioms, {dtype}", mean, at_least=None if OLDEST else 5)
+            detail = show({peer: times[peer]})
+            yield Row(f"{name} {dtype} / fastest idiom", 1 / speedups[-1], bounds[1], detail=detail)
+        mean, bound = statistics.geometric_mean(speedups), 5 if ON_CPU and not OLDEST else None
+        yield Row(f"speed-up over idioms, {dtype}", mean, at_least=bound)
 
 
 def growth() -> Iterator[Row]:

@@ -10,6 +10,7 @@ from pathlib import Path
 import copies
 import jax
 import layers
+import sharded
 import steps
 import verdicts
 from tqdm import tqdm
@@ -21,6 +22,8 @@ SUITES = {
     "vmap": copies.batched,
     "compile": copies.compilation,
     "call": steps.call,
+    "store": steps.store,
+    "sharded": sharded.memory,
     "prefill": layers.prefill,
     "decode": layers.decode,
     "nnx": layers.nnx_call,

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 from timing import Row, Threaded, race, show
 
 import stateops as so
@@ -30,3 +31,30 @@ def call() -> Iterator[Row]:
         times = {name: seconds / 20 for name, seconds in race(runs, rounds=60).items()}
         ratio = times["ours"] / times["jax.jit"]
         yield Row(f"100-leaf step / jax.jit, {label}", ratio, 1.3, detail=show(times))
+
+
+def store() -> Iterator[Row]:
+    step = so.jit(_step)
+    for count in (1, 100):
+        state = {f"leaf{i}": jnp.zeros(16) for i in range(count)}
+        kept = so.Store(state)
+
+        def stored(kept: so.Store[Any] = kept) -> None:
+            for _ in range(50):
+                kept.run(step)
+            jax.block_until_ready(kept.state)
+
+        runs = {"Store": stored, "step": Threaded(lambda state: step(state)[0], state, calls=50)}
+        stored()
+        np.testing.assert_array_equal(*map(jax.tree.leaves, (kept.state, runs["step"]())))
+        times = {name: seconds / 50 for name, seconds in race(runs, rounds=60).items()}
+        extra = (times["Store"] - times["step"]) * 1e6
+        yield Row(f"Store.run - step, {count} leaves (us)", extra, 10, detail=show(times))
+
+    kept, resident = so.Store(jnp.zeros(16), snapshot_every=1000), []
+    for steps in (10_000, 100_000):
+        for _ in range(steps):
+            kept.run(step)
+        assert kept.state[0] >= steps
+        resident.append(psutil.Process().memory_info().rss)
+    yield Row("Store: growth over 100,000 steps (MiB)", (resident[1] - resident[0]) / 2**20, 1)

@@ -56,18 +56,25 @@ def decode(slot: int = 512) -> Workload:
     return into_slots(np.ones(32, int), slot, 1024)
 
 
-def workloads() -> dict[str, Workload]:
+def workloads(elements: int = 0) -> dict[str, Workload]:
+    """The bulk workloads repeat their lengths until they move `elements`; the others are short."""
     rng = np.random.default_rng(0)
     few = rng.integers(1, 65, 8)
+
+    def bulk(layout: Callable[..., Workload], n: np.ndarray, slot: int, width: int) -> Workload:
+        return layout(np.tile(n, max(1, -(-elements // int(n.sum() * width)))), slot, width)
+
     return {
         "decode": decode(),
-        "prefill": into_slots(rng.integers(16, 512, 16), 1024, 1024),
-        "pack": from_slots(rng.lognormal(np.log(100), 0.8, 64).clip(1, 512).astype(int), 512, 768),
+        "prefill": bulk(into_slots, rng.integers(16, 512, 16), 1024, 1024),
+        "pack": bulk(
+            from_slots, rng.lognormal(np.log(100), 0.8, 64).clip(1, 512).astype(int), 512, 768
+        ),
         "sparse": Workload(
             65536, int(few.sum()), 256, few, rng.integers(0, 65472, 8), _packed(few)
         ),
-        "tiny": from_slots(rng.integers(1, 17, 8192), 16, 16),
-        "tokens": from_slots(rng.integers(1, 513, 4096), 512, 1),
+        "tiny": bulk(from_slots, rng.integers(1, 17, 8192), 16, 16),
+        "tokens": bulk(from_slots, rng.integers(1, 513, 4096), 512, 1),
     }
 
 

@@ -45,6 +45,8 @@ def arrays(inner, dtype, rows=4096):
         (V5E, arrays([8, 64], "float32"), 1, "slices", "multiple of 128"),
         (V5E, arrays([1024], "float32", 4099), 1, "slices", "multiple of 8 rows"),
         (V5E, arrays([1024], "bool"), 1, "scatter", "XLA would copy"),
+        (V5E, arrays([1, 256], "int8"), 1, "scatter", "XLA would copy"),
+        (V5E, arrays([65536], "int8"), 1, "mosaic_tpu", "first that fits on tpu"),
         ("TPU v4", arrays([8, 128], "float32"), 1, "slices", "hasn't been checked for TPU v4"),
     ],
 )

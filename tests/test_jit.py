@@ -10,6 +10,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx, struct
 from helpers import mesh_of, pointers
@@ -354,3 +355,27 @@ def test_under_transformations_nothing_is_consumed():
     with jax.disable_jit():
         assert step(state, 3)[0][0] == 3
     assert state.tolist() == [1, 1]
+
+
+def test_optax_states_are_matched_field_by_field():
+    def step(state):
+        return [state[0]._replace(nu=None)], None
+
+    state = [optax.scale_by_adam().init(jnp.ones(2))]
+    with pytest.raises(ValueError, match=r"\[0\]\.nu"):
+        so.jit(step)(state)
+    assert not state[0].nu.is_deleted()
+
+
+def test_out_shardings_with_a_state_that_grows():
+    rows = NamedSharding(mesh_of(), P("x"))
+    step = so.jit(lambda state: (state | {"b": state["a"]}, state["a"]), out_shardings=(None, rows))
+    state, output = step({"a": jnp.ones(4)})
+    assert sorted(state) == ["a", "b"] and output.sharding == rows
+
+
+def test_a_leaf_stays_in_its_memory():
+    host = NamedSharding(mesh_of(), P(), memory_kind="pinned_host")
+    step = so.jit(lambda state: (state | {"n": state["n"] + 1}, None))
+    state, _ = step({"kept": jax.device_put(jnp.ones(4), host), "n": 0})
+    assert step(state)[0]["kept"].sharding.memory_kind == "pinned_host"

@@ -15,6 +15,7 @@ from jax import lax
 from strategies import segments
 
 import stateops as so
+from stateops._kernels.choose import PALLAS
 
 SEGMENTS = np.array([3, 0, 1, 4]), np.array([5, 99, 0, 4]), np.array([0, -7, 4, 6])
 
@@ -231,3 +232,17 @@ def test_nested_vmap(copy):
     result = jax.vmap(inner, (0, None, 0, None, None))(source, destination, n, 1, 2)
     for i, j in np.ndindex(2, 4):
         assert_bits(result[i, j], reference(source[i], destination[j], n[i, j], 1, 2))
+
+
+def test_an_array_past_two_to_the_31_elements(implementation):
+    on_cpu = jnp.zeros(()).device.platform == "cpu"
+    if on_cpu and implementation in PALLAS:
+        pytest.skip("too large for an interpreter")
+    dtype, rows = "int8" if on_cpu else "int32", 2**21 + 32
+    source, buffer = noise((32, 1024), dtype), jnp.zeros((rows, 1024), dtype)
+    copy = functools.partial(so.sequence_slice_inplace, implementation=implementation)
+    buffer = copy(source, buffer, [7, 25], [0, 7], [2**21 - 3, rows - 25])
+    back = copy(buffer, jnp.zeros_like(source), [7, 25], [2**21 - 3, rows - 25], [0, 7])
+    assert_bits(back, source)
+    assert_bits(buffer[-25:], source[7:])
+    assert not buffer[:32].any()

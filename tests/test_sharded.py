@@ -73,3 +73,60 @@ def test_the_other_operators_under_shard_map():
         result, pull = jax.vjp(fun, jnp.arange(4.0), jnp.array([10.0]))
         assert result.tolist() == [120, 111, 120, 113]
         assert [g.tolist() for g in pull(jnp.ones(4))] == [[0, 1, 0, 1], [6]]
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+@pytest.mark.parametrize("devices", [4, 8])
+def test_a_step_of_every_operator_keeps_its_shardings_and_compiles_once(
+    compiles, devices, explicit
+):
+    mesh = mesh_of((devices,), explicit=explicit)
+    rows, columns = NamedSharding(mesh, P("x")), NamedSharding(mesh, P(None, "x"))
+
+    def advance(weights, variables, x, to):
+        new = so.tensor_remap(x * so.read_variable(variables, 0), to)
+        ramp = so.assign_value((8,), list(range(8)))
+        return so.assign(weights, new + ramp), so.assign_variable(variables, 0, x)
+
+    def both(state, x, to=None):
+        result, pull = jax.vjp(lambda state, x: advance(*state, x, to), state, x)
+        return result, pull(result)
+
+    weights, variable, x = (np.array(normal(8, 8, seed=seed)) for seed in range(3))
+    expected = jax.jit(both)((weights, so.Resources({0: variable})), x)
+    state = jax.device_put((weights, so.Resources({0: variable})), rows)
+    x, step = jax.device_put(x, rows), so.jit(functools.partial(both, to=columns))
+    with jax.set_mesh(mesh):
+        actual = step(state, x)
+        jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), actual, expected)
+        state, seen = actual[0], len(compiles)
+        for _ in range(100):
+            state = jax.block_until_ready(step(state, x))[0]
+    assert len(compiles) == seen
+    assert all(leaf.sharding.is_equivalent_to(rows, 2) for leaf in jax.tree.leaves(state))
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_assign_moves_rhs_to_lhs_without_gathering_it(explicit):
+    mesh = mesh_of(explicit=explicit)
+    lhs, rhs = (
+        jax.device_put(normal(8, 8, seed=len(spec)), NamedSharding(mesh, spec))
+        for spec in (P("x"), P(None, "x"))
+    )
+    compiled = so.jit(lambda lhs, rhs: (so.assign(lhs, rhs), None)).lower(lhs, rhs).compile()
+    assert "all-to-all" in compiled.as_text() and "all-gather" not in compiled.as_text()
+    assert compiled.output_shardings[0].is_equivalent_to(lhs.sharding, 2)
+    np.testing.assert_array_equal(compiled(lhs, rhs)[0], rhs)
+
+
+def test_a_traced_id_on_explicit_axes():
+    placed = jax.device_put(normal(2, 8), NamedSharding(mesh_of(explicit=True), P(None, "x")))
+    first, second = placed
+
+    @jax.jit
+    def swap(variables, i):
+        return so.assign_variable(variables, i, so.read_variable(variables, 1 - i))
+
+    variables = swap(so.Resources({0: first, 1: second}), 0)
+    np.testing.assert_array_equal(variables[0], second)
+    assert variables[0].sharding == first.sharding

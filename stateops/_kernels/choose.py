@@ -106,9 +106,9 @@ def kernel_for(name: str | None, case: Case) -> Kernel:
     if name == "scatter" and case.target.partitioned:
         kernel = scatter.write_partitioned
     if name in PALLAS:
-        # A TPU copies the whole array to gather very wide rows from it.
-        add: Kernel = functools.partial(slices.write, on_cpu=False)
-        add = add if name == "mosaic_tpu" else scatter.write
+        add: Kernel = scatter.write
+        if name == "mosaic_tpu" and not _tpu_retiles(case):  # a gather of very wide rows copies
+            add = functools.partial(slices.write, on_cpu=False)
         kernel = functools.partial(_sum_by, add, functools.partial(kernel, interpret=on_cpu))
     if on_cpu and name != "callback" and _cpu_converts(case.dtype):
         kernel = functools.partial(_on_bits, kernel)
@@ -124,7 +124,9 @@ def _module(name: str) -> ModuleType:
 
 def _tpu_retiles(case: Case) -> bool:
     """Whether a TPU would carry the buffer through a loop of slices in other tiles."""
-    return case.dtype == jnp.bool_ or (case.dtype.itemsize == 1 and case.inner[-2:-1] == (1,))
+    *heads, width = case.inner or (1,)
+    flat = width % 128 == 0 and heads[-1:] in ([], [1])  # the rows are the second minor axis
+    return case.dtype == jnp.bool_ or (case.dtype.itemsize == 1 and flat)
 
 
 def _cpu_converts(dtype: Any) -> bool:
@@ -135,7 +137,12 @@ def _cpu_converts(dtype: Any) -> bool:
 
 
 def _sum_by(
-    add: Kernel, kernel: Kernel, source: Array, destination: Array, segments: Segments, action: Action
+    add: Kernel,
+    kernel: Kernel,
+    source: Array,
+    destination: Array,
+    segments: Segments,
+    action: Action,
 ) -> Array:
     """Leaves sums to XLA: blocks that add to one row would race."""
     return (add if action == "add" else kernel)(source, destination, segments, action)

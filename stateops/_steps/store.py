@@ -110,6 +110,7 @@ class Store(Generic[State]):
                 )
             else:
                 saved, placements = self._saved
+                tree: Any
                 leaves, tree = jax.tree.flatten(saved)
                 state = tree.unflatten(map(fresh, map(place, leaves, placements)))
                 self._state, self._until_snapshot = state, self._every or 0

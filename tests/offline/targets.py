@@ -80,3 +80,13 @@ def compiling_for(target):
         jax.sharding.AbstractMesh((), (), abstract_device=abstract)
     ):
         yield jax.sharding.make_single_device_sharding(device)
+
+
+def tpu_mesh(target):
+    """The four chips of `target` on explicit axes. Call it inside `compiling_for`."""
+    import jax
+    from jax.experimental import topologies
+
+    require_no_network()
+    devices = topologies.get_topology_desc(TPUS[target][0], "tpu").devices
+    return jax.make_mesh((2, 2), ("x", "y"), (jax.sharding.AxisType.Explicit,) * 2, devices=devices)
