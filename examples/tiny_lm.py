@@ -70,11 +70,10 @@ class Run(NamedTuple):
 
 
 @jax.jit(static_argnums=0)
-def first_state(run: Run) -> State:
+def initialize(run: Run) -> State:
     blank = jnp.zeros((1, 1), "int32")
     state = run.model.init(jax.random.key(0), blank, blank)
-    params = state["params"]
-    return state | {"average": params, "optimizer": run.optimizer().init(params), "step": 0}
+    return state | {"optimizer": run.optimizer().init(state["params"]), "step": jnp.int32(0)}
 
 
 @so.jit(static_argnums=1)
@@ -106,7 +105,8 @@ def train(
 ) -> tuple[State, list[float]]:
     """Returns the final state and the losses, saving to `directory` after `every` so many steps."""
     replicated = NamedSharding(run.mesh, PartitionSpec())
-    state, corpus = jax.device_put((first_state(run), load_corpus()), replicated)
+    state, corpus = jax.device_put((initialize(run), load_corpus()), replicated)
+    state["average"] = state["params"]  # the very same buffers, which jax.jit couldn't donate
     settings, losses = {"model": repr(run.model), "steps": run.steps}, []
     with contextlib.ExitStack() as stack:
         if directory:
