@@ -82,8 +82,7 @@ class CachedAttention(nn.Module):
         attention.refuse_in_decode(mask, positions)
         if self.capacity is None:
             raise ValueError("decode=True needs capacity, the most tokens to keep for each row.")
-        sizes = attention.count_slots(x), self.capacity, *k.shape[-2:]
-        cache = buffer(self, "cache", "kv", KVCache.create, *sizes, k.dtype)
+        cache = buffer(self, "cache", "kv", attention.empty_cache, k, self.capacity)
         cache.value, y = attention.cached(cache.value, q, k, v, n, self.rotary)
         return self._out(y, x)
 
@@ -101,7 +100,7 @@ class CachedAttention(nn.Module):
 
     @nn.nowrap
     def _project(self, x: Array) -> tuple[Array, Array, Array]:
-        attention.count_slots(x)
+        attention.check_input(x)
         features = self.qkv_features or x.shape[-1]
         q, kv = attention.head_shapes(self.num_heads, self.num_kv_heads, features)
         dense = functools.partial(
@@ -132,6 +131,22 @@ class _Scratch:
     value: Any
 
 
+@dataclasses.dataclass
+class _Immutable:
+    """A variable that refuses a write, and says how to allow it."""
+
+    _value: Any
+    _refusal: str
+
+    @property
+    def value(self) -> Any:
+        return self._value
+
+    @value.setter
+    def value(self, _: Any) -> None:
+        raise ValueError(self._refusal)
+
+
 def buffer(
     module: nn.Module,
     collection: str,
@@ -154,14 +169,18 @@ def buffer(
     Returns:
         An object with a `value` to read and assign. During `init`, only it sees what is assigned.
     """
-    if not module.has_variable(collection, name) and not module.is_mutable_collection(collection):
-        raise ValueError(
-            f'{type(module).__name__} has no "{name}" in collection "{collection}", and can\'t '
-            f'create it. Add "{collection}" to `mutable`, and to the `variable_axes` of any '
-            "nn.scan or nn.vmap around the module."
-        )
+    is_mutable = module.is_mutable_collection(collection)
+    refusal = (
+        f'{type(module).__name__} can\'t write "{name}", because collection "{collection}" isn\'t '
+        f'mutable. Add "{collection}" to `mutable`, and to the `variable_axes` of any nn.scan or '
+        "nn.vmap around the module."
+    )
+    if not is_mutable and not module.has_variable(collection, name):
+        raise ValueError(refusal)
     variable = module.variable(collection, name, lambda: create(*args, **kwargs))
-    return _Scratch(variable.value) if module.is_initializing() else variable
+    if module.is_initializing():
+        return _Scratch(variable.value)
+    return variable if is_mutable else _Immutable(variable.value, refusal)
 
 
 def map_caches(fun: Callable[[KVCache], KVCache], variables: Any) -> Any:
@@ -195,7 +214,7 @@ def as_step(
     if not isinstance(module, nn.Module):
         raise TypeError(f"as_step needs an instance of a linen Module; got {module!r}.")
 
-    def step(state: Any, variables: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def step(state: Any, variables: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         _check_collections(state, variables, mutable)
         try:
             output, new = module.apply(

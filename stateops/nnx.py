@@ -1,6 +1,7 @@
 """Flax NNX: attention with a ragged cache, and a function of modules as a step."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, overload
 
@@ -101,12 +102,24 @@ class CachedAttention(nnx.Module):
         heads, head_dim = self.key.out_features
         self.kv = nnx.Cache(KVCache.create(slots, capacity, heads, head_dim, dtype, **options))
 
-    def set_view(self, decode: bool | None = None) -> None:
-        """Lets `nnx.view(model, decode=...)` switch the layer.
+    def set_view(
+        self,
+        decode: bool | None = None,
+        batch_size: int | tuple[int, ...] | None = None,
+        max_length: int | None = None,
+    ) -> None:
+        """Lets `nnx.view` switch every layer of a model, with the keywords of Flax's attention.
 
         Args:
             decode: Whether to use the cache.
+            batch_size: Gives the view an empty cache of its own, for a batch of this shape.
+            max_length: The capacity of that cache, in place of the layer's.
         """
+        if batch_size is not None:
+            shape = batch_size if isinstance(batch_size, tuple | list) else (batch_size,)
+            self.init_cache(math.prod(shape), max_length)
+        elif max_length is not None:
+            raise ValueError("max_length is the capacity of a new cache. Pass batch_size too.")
         if decode is not None:
             self.decode = decode
 
@@ -129,7 +142,8 @@ class CachedAttention(nnx.Module):
         attention.refuse_in_decode(mask, positions)
         if self.kv is None:
             raise ValueError(
-                "decode=True needs a cache. Call init_cache(slots) on the layer first."
+                "decode=True needs a cache. Call init_cache(slots) on the layer, or make one for "
+                "every layer with nnx.view(model, decode=True, batch_size=slots)."
             )
         cache, y = self.with_cache(self.kv.get_value(), x, n)
         self.kv.set_value(cache)
@@ -147,7 +161,7 @@ class CachedAttention(nnx.Module):
         return cache, self.out(y)
 
     def _project(self, x: Array) -> tuple[Array, Array, Array]:
-        attention.count_slots(x)
+        attention.check_input(x)
         if x.shape[-1:] != self.query.in_features:
             raise ValueError(
                 f"x has {x.shape[-1]} features, but {self.query.in_features[0]} are needed."

@@ -24,6 +24,8 @@ from jax import P
 from jax.sharding import NamedSharding
 
 import stateops as so
+import stateops.linen
+import stateops.nnx
 
 Row = collections.namedtuple("Row", "x key")
 
@@ -127,7 +129,7 @@ class Model(nn.Module):
     def __call__(self, x):
         self.variable("variables", "all", so.Resources, {1: x, "1": 0})
         self.variable("replay", "ring", so.RingBuffer.create, 4, x)
-        self.variable("cache", "kv", so.KVCache.create, 2, 4, 1, 4)
+        x = stateops.linen.CachedAttention(2, decode=True, capacity=4)(x)
         return nn.BatchNorm(use_running_average=False)(nn.Dense(4)(x))
 
 
@@ -140,8 +142,9 @@ def test_linen_collections_round_trip(through, tmp_path):
 @each(through_orbax, through_flax, through_pickle)
 def test_nnx_state_round_trips(through, tmp_path):
     def model():
-        norm = nnx.BatchNorm(4, rngs=nnx.Rngs(0))
-        return nnx.state(nnx.Dict(norm=norm, cache=nnx.Cache(so.KVCache.create(2, 4, 1, 4))))
+        layer = stateops.nnx.CachedAttention(2, 4, rngs=nnx.Rngs(0))
+        layer.init_cache(2, 4)
+        return nnx.state(nnx.Dict(norm=nnx.BatchNorm(4, rngs=nnx.Rngs(0)), attention=layer))
 
     state = filled(jax.eval_shape(model))
     if through is through_flax:  # Flax doesn't register its own `State`

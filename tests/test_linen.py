@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from flax.core import FrozenDict, freeze
 from flax.errors import ModifyScopeVariableError
-from helpers import normal, pointers
+from helpers import mesh_of, normal, pointers
+from jax import P
 
 import stateops as so
 from stateops.linen import CachedAttention, as_step, buffer, map_caches
@@ -147,6 +148,21 @@ def test_under_vmap_each_row_has_its_own_cache(params):
     assert state["cache"]["kv"].lengths.tolist() == [[3]] * 3
 
 
+def test_a_new_cache_is_sharded_as_the_batch_and_the_heads_are(params):
+    step = as_step(CachedAttention(**SIZES, decode=True, capacity=10), "cache")
+    expected = stock(params, X)
+
+    def by_heads(path, x):
+        is_out = path[1].key == "out"
+        spec = P("y", None, None) if is_out else P(*[None] * (x.ndim - 2), "y", None)
+        return jax.device_put(x, spec if x.ndim > 1 and not is_out else P())
+
+    with jax.set_mesh(mesh_of((3, 2), ("x", "y"), explicit=True)):
+        state, y = step({}, jax.tree.map_with_path(by_heads, params), jax.device_put(X, P("x")))
+    close(y, expected)
+    assert state["cache"]["kv"].stored_k.addressable_shards[0].data.shape == (1, 2, 10, 4)
+
+
 class Stack(nn.Module):
     """Three layers under `nn.scan`, with the cache scanned over or carried."""
 
@@ -210,8 +226,8 @@ class Recent(nn.Module):
         ring.value = ring.value.push(rows * self.param("scale", lambda _: jnp.float32(2)))
         return ring.value.latest(1)[0]
 
-    def noise(self):
-        return jax.random.normal(self.make_rng("noise"))
+    def noise(self, state=0):
+        return state + jax.random.normal(self.make_rng("noise"))
 
 
 @pytest.mark.parametrize("lift", ["none", "remat", "vmap", "scan"])
@@ -237,6 +253,15 @@ def test_a_ring_as_a_variable(lift):
         assert np.all(ring.size == size)
 
 
+def test_a_buffer_that_is_not_mutable_can_be_read():
+    class Reader(nn.Module):
+        @nn.compact
+        def __call__(self):
+            return buffer(self, "memory", "total", jnp.zeros, ()).value
+
+    assert Reader().apply({"memory": {"total": 3}}) == 3
+
+
 def test_a_step_donates_only_the_mutable_collections():
     module = Recent(8192)
     variables = module.init(KEY, X[0])
@@ -253,7 +278,7 @@ def test_a_step_donates_only_the_mutable_collections():
 def test_a_step_passes_on_methods_rngs_and_static_arguments():
     rngs = {"noise": KEY}
     expected = Recent().apply({}, method="noise", rngs=rngs)
-    close(as_step(Recent(), False, "noise")({}, {}, rngs=rngs)[1], expected)
+    close(as_step(Recent(), False, "noise")({}, {}, rngs=rngs, state=1)[1], expected + 1)
     norm, x = nn.BatchNorm(momentum=0.5, use_bias=False, use_scale=False), X[0]
     step = as_step(norm, "batch_stats", static_argnames="use_running_average")
     state, _ = step({}, {}, x, use_running_average=False)
@@ -264,10 +289,12 @@ def test_a_step_passes_on_methods_rngs_and_static_arguments():
 def test_a_misplaced_collection_says_how_to_fix_it(params):
     layer = CachedAttention(**SIZES, decode=True, capacity=4)
     state = {"cache": {"kv": so.KVCache.create(3, 4, 4, 4)}}
+    norm = nn.BatchNorm(use_running_average=False)
     with pytest.raises(ModifyScopeVariableError, match="Add the collection to as_step's `mutable`"):
-        as_step(layer, "stats")({}, params | state, X)
-    with pytest.raises(ValueError, match='Add "cache" to `mutable`'):
-        layer.apply(params, X)
+        as_step(norm, "cache").trace({}, jax.eval_shape(norm.init, KEY, X), X)
+    for variables in (params, params | state):
+        with pytest.raises(ValueError, match='Add "cache" to `mutable`'):
+            jax.eval_shape(layer.apply, variables, X)
     step = as_step(layer, "cache")
     with pytest.raises(ValueError, match='collection "params", but mutable='):
         step(params | state, {}, X)

@@ -52,6 +52,19 @@ def test_it_has_the_parameters_and_results_of_stock_attention():
     assert ours.kv.get_value().lengths.tolist() == [3, 5, 0]
 
 
+def test_a_view_can_have_caches_of_its_own():
+    model = nnx.List([layer_of(capacity=5), layer_of(capacity=7)])
+    for options, capacities in (({}, [5, 7]), ({"max_length": 9}, [9, 9])):
+        view = nnx.view(model, decode=True, batch_size=(3, 2), **options)
+        assert [(x.decode, x.kv.slots, x.kv.capacity) for x in view] == [
+            (True, 6, capacity) for capacity in capacities
+        ]
+    assert view[0].key.kernel is model[0].key.kernel
+    assert model[0].kv is None and not model[0].decode
+    with pytest.raises(ValueError, match="Pass batch_size too"):
+        nnx.view(model, max_length=9)
+
+
 def test_decoding_is_in_place():
     layer = layer_of(decode=True, capacity=4096, rotary=lambda x, at: x + at[..., None, None])
     layer.init_cache(3)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax.linen import dot_product_attention
 from jax import Array
+from jax.sharding import PartitionSpec
 
 from stateops._arrays import describe
 from stateops._buffers.arguments import integers, static_size
@@ -29,11 +30,19 @@ def head_shapes(
     return (heads, qkv_features // heads), (kv_heads, qkv_features // heads)
 
 
-def count_slots(x: Array) -> int:
-    """The number of sequences in a layer's input."""
+def check_input(x: Array) -> None:
+    """Refuses an input that isn't sequences of tokens."""
     if x.ndim < 2:
         raise ValueError(f"x is {describe(x)}, but it must be [batch..., length, features].")
-    return math.prod(x.shape[:-2])
+
+
+def empty_cache(k: Array, capacity: int) -> KVCache:
+    """A cache for keys like `k`, whose slots and heads are on the same explicit mesh axes."""
+    k = k.reshape(math.prod(k.shape[:-3]), *k.shape[-3:])
+    slots, _, heads, head_dim = k.shape
+    like = jax.typeof(k).sharding
+    sharding = like.update(spec=PartitionSpec(*tuple(like.spec)[::2])) if any(like.spec) else None
+    return KVCache.create(slots, capacity, heads, head_dim, k.dtype, sharding=sharding)
 
 
 def refuse_in_decode(mask: Any, positions: Any) -> None:
