@@ -1,15 +1,13 @@
-"""Steps that seem to update a buffer in place and don't, their mended twins, and honest ones."""
+"""Steps that seem to update a buffer in place and don't, and their mended twins."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -32,16 +30,15 @@ class Trap:
     blamed: tuple[str, ...] = ("buffer",)
     dtype: Any = jnp.float32
     stacked: bool = False  # whether the buffer has a leading axis of layers or batch elements
-    sharded_axis: int | None = None
+    spec: tuple[str | None, ...] | None = None  # the buffer's, if there are several devices
     cpu_only: bool = False  # whether XLA compiles it well for accelerators
 
     def inputs(self, rows: int, devices: Any = None) -> tuple[Any, Any, Any]:
         """The types of the arguments, for a buffer of `rows` rows."""
         shape = (GROUPS, rows // GROUPS, WIDTH) if self.stacked else (rows, WIDTH)
-        devices = (devices or jax.devices())[: 1 if self.sharded_axis is None else SHARDS]
+        devices = (devices or jax.devices())[: 1 if self.spec is None else SHARDS]
         mesh = Mesh(np.array(devices), "x")
-        spec = () if self.sharded_axis is None else (*[None] * self.sharded_axis, "x")
-        place = NamedSharding(mesh, PartitionSpec(*spec))
+        place = NamedSharding(mesh, PartitionSpec(*self.spec or ()))
         buffer = jax.ShapeDtypeStruct(shape, self.dtype, sharding=place)
         whole = functools.partial(
             jax.ShapeDtypeStruct, sharding=NamedSharding(mesh, PartitionSpec())
@@ -221,6 +218,28 @@ def add_row(buffer: Array, i: Array, row: Array) -> Array:
     return buffer.at[i].add(row)
 
 
+def add_by_product(buffer: Array, i: Array, row: Array) -> Array:
+    rows = row * jnp.arange(8.0)[:, None]
+    return buffer + jax.nn.one_hot(i + jnp.arange(8), len(buffer)).T @ rows
+
+
+def add_rows(buffer: Array, i: Array, row: Array) -> Array:
+    return buffer.at[i + jnp.arange(8)].add(row * jnp.arange(8.0)[:, None])
+
+
+def add_from_devices(spec: PartitionSpec) -> Callable[[Array, Array, Array], Array]:
+    """Adds rows that each device has made to a replicated buffer, after moving them to `spec`."""
+
+    def add(buffer: Array, i: Array, row: Array) -> Array:
+        mesh, rows = jax.typeof(buffer).sharding.mesh, row * jnp.arange(8.0)[:, None]
+        update = i + jnp.arange(8), rows
+        for place in (PartitionSpec("x"), spec):
+            update = lax.with_sharding_constraint(update, NamedSharding(mesh, place))
+        return buffer.at[update[0]].add(update[1])
+
+    return add
+
+
 def choose_buffer(buffer: Array, i: Array, row: Array) -> Array:
     return jnp.where(row[0] > 0, scatter_rows(buffer, i, row), buffer)
 
@@ -278,44 +297,13 @@ TRAPS = {
     "mask": _twins(mask, put, "rewritten"),
     "mask in a branch": _twins(halve_or_mask, halve_then_put, "rewritten"),
     "one-hot": _twins(add_one_hot, add_row, "rewritten"),
+    "one-hot product": _twins(add_by_product, add_rows, "rewritten"),
     "where of buffers": _twins(choose_buffer, choose_index, "rewritten"),
     "float32 round trip": _twins(put_as_float32, put, "converted", dtype=jnp.int16),
     "fp8": _twins(put, put_by_operator, "converted", dtype=jnp.float8_e4m3fn, cpu_only=True),
-    "sharded window": _twins(put_window, scatter_rows, "gathered", sharded_axis=0),
-    "sharded fold": _twins(put_folded, put_batched, "gathered", stacked=True, sharded_axis=1),
+    "sharded window": _twins(put_window, scatter_rows, "gathered", spec=("x",)),
+    "sharded fold": _twins(put_folded, put_batched, "gathered", stacked=True, spec=(None, "x")),
+    "sharded rows added": _twins(
+        *map(add_from_devices, (PartitionSpec("x"), PartitionSpec())), "gathered", spec=()
+    ),
 }
-
-
-class Network(nn.Module):
-    layers: int
-    width: int
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        for _ in range(self.layers):
-            x = nn.relu(nn.BatchNorm(use_running_average=False)(nn.Dense(self.width)(x)))
-        return x
-
-
-def training(optimizer: Any, layers: int = 2, width: int = 256) -> tuple[Any, Any, Any]:
-    """An ordinary Flax and Optax step with a moving average, and the types of its arguments."""
-    model = Network(layers, width)
-
-    def create(x: Array) -> Any:
-        state = model.init(jax.random.key(0), x)
-        return state | {"optimizer": optimizer.init(state["params"]), "average": state["params"]}
-
-    def train(state: Any, x: Array) -> tuple[Any, Array]:
-        def loss_of(params: Any) -> tuple[Array, Any]:
-            variables = {"params": params, "batch_stats": state["batch_stats"]}
-            y, new = model.apply(variables, x, mutable="batch_stats")
-            return jnp.mean((y - x) ** 2), new
-
-        (loss, new), gradients = jax.value_and_grad(loss_of, has_aux=True)(state["params"])
-        updates, moments = optimizer.update(gradients, state["optimizer"], state["params"])
-        params = optax.apply_updates(state["params"], updates)
-        average = optax.incremental_update(params, state["average"], 0.01)
-        return new | {"params": params, "optimizer": moments, "average": average}, loss
-
-    x = jax.ShapeDtypeStruct((8, width), jnp.float32)
-    return train, jax.eval_shape(create, x), x

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+import ordinary
 import traps
 from timing import Row, Threaded, race, show
 
@@ -33,7 +34,7 @@ def growth() -> Iterator[Row]:
 
 
 def analysis() -> Iterator[Row]:
-    train, state, x = traps.training(optax.adam(1e-3), layers=56, width=128)
+    train, state, x = ordinary.training(optax.adam(1e-3), layers=56, width=128)
     step = so.jit(train)
     lowered = step.lower(state, x)
     start = time.perf_counter()

@@ -1,7 +1,6 @@
 """The NumPy reference, and what the tests share."""
 
 import math
-import re
 
 import jax
 import jax.numpy as jnp
@@ -72,19 +71,3 @@ def pointers(x):
 def mesh_of(shape=(4,), names=("x",), explicit=False):
     kind = AxisType.Explicit if explicit else AxisType.Auto
     return jax.make_mesh(shape, names, (kind,) * len(shape), devices=jax.devices("cpu"))
-
-
-def whole_buffer_operations(compiled, size):
-    """The HLO operations that produce `size` elements or more, other than by writing in place."""
-    harmless = {"parameter", "get-tuple-element", "bitcast", "fusion", "while", "call"}
-    harmless |= {"dynamic-update-slice", "scatter", "custom-call"}
-    found = re.findall(r"= \w+\[([\d,]+)\]\S* ([\w-]+)\(", compiled.as_text())
-    large = {op for shape, op in found if math.prod(map(int, shape.split(","))) >= size}
-    return large - harmless
-
-
-def assert_updates_in_place(compiled, buffer):
-    memory = compiled.memory_analysis()
-    assert memory.alias_size_in_bytes >= buffer.size * jax.dtypes.itemsize_bits(buffer.dtype) // 8
-    assert memory.temp_size_in_bytes < buffer.nbytes / 4
-    assert not whole_buffer_operations(compiled, buffer.size)

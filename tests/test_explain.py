@@ -56,7 +56,7 @@ def test_arguments_may_be_bound_before_the_state(donated, verdict):
 
 
 @pytest.mark.parametrize(
-    "shaped", [lambda s: s, lambda s: (s, 0), lambda s: (0, s), lambda s: {"loss": 0, "next": s}]
+    "shaped", [lambda s: s, lambda s: (s, 0), lambda s: (0, (s, 0)), lambda s: {"a": 0, "next": s}]
 )
 def test_a_jax_function_may_return_its_state_anywhere(shaped):
     step = jax.jit(lambda s, unused, i: shaped(s | {"b": s["b"].at[i].set(1)}), donate_argnums=0)
@@ -82,14 +82,24 @@ def test_a_leaf_that_the_step_creates_is_noted():
     assert found == [("state['b']", "in place", SIZE), ("state['a']", "created", SIZE)]
 
 
-def test_a_variable_that_changes_type_is_not_reused():
+@pytest.mark.parametrize(
+    ("change", "remedy"),
+    [
+        (lambda x: x.astype(jnp.int16), "comes out as int16[4096, 128]: return the type"),
+        (lambda x: jnp.concatenate([x, x[:1]]), "comes out as float32[4097, 128]: make it at its"),
+    ],
+)
+def test_a_variable_that_changes_type_or_grows_is_not_reused(change, remedy):
     def step(resources):
-        return so.assign_variable(resources, "a", resources["a"].astype(jnp.int16)), None
+        resources = so.assign_variable(resources, "b", change(resources["b"]))
+        resources = so.assign_variable(resources, "c", resources["c"].at[3].set(1))
+        return so.assign_variable(resources, "a", jnp.ones(BUFFER.shape)), None
 
-    resources = so.Resources({name: jnp.zeros(BUFFER.shape) for name in "ab"})
-    changed, kept = so.explain(step, resources).leaves
-    assert (changed.verdict, changed.ok, kept.verdict) == ("not reused", False, "unchanged")
-    assert "comes out as int16[4096, 128]" in changed.remedy
+    resources = so.Resources({name: jnp.zeros(BUFFER.shape) for name in "bc"})
+    changed, written, added = so.explain(step, resources).leaves
+    assert (changed.verdict, changed.ok) == ("not reused", False)
+    assert remedy in changed.remedy
+    assert (written.verdict, added.verdict, added.ok) == ("in place", "created", True)
 
 
 def test_leaves_of_every_kind():
@@ -135,6 +145,14 @@ def test_a_finding_has_its_cost_line_and_remedy():
 
     (leaf,) = so.explain(lambda buffer: lax.scan(evict, buffer, jnp.arange(10)), BUFFER).leaves
     assert (leaf.extra_bytes, leaf.in_loop) == (20 * SIZE, True)
+
+
+def test_a_copy_made_for_a_reshape_names_it():
+    def step(buffer, i):
+        return buffer.ravel().at[i].set(1).reshape(buffer.shape), None
+
+    (leaf,) = so.explain(step, BUFFER, 3).leaves
+    assert (leaf.verdict, leaf.remedy.split(",")[0]) == ("copied", "A reshape")
 
 
 def test_the_source_is_never_the_call_of_explain():
@@ -230,6 +248,7 @@ def test_a_transposed_cache_is_listed_apart():
             TypeError,
             "itself",
         ),
+        (lambda: so.explain(jax.pmap(write), BUFFER, 3), TypeError, "jax.shard_map"),
         (lambda: jax.jit(lambda x: so.explain(write, x, 3))(1.0), ValueError, "transformation"),
     ],
 )

@@ -54,6 +54,12 @@ def test_many_faulty_leaves_are_summed_up_too():
     assert any(re.match(r"FAIL +not donated +10.5 MiB .* 42 more leaves", line) for line in lines)
 
 
+def test_a_remedy_is_given_once():
+    report = so.explain(min_bytes=1 << 20)(step, STATE)
+    assert [leaf.ok for leaf in report.leaves if leaf.remedy] == [True, False]
+    assert str(report).count("only moved") == 1
+
+
 def test_a_pass_with_notes_does_not_claim_to_be_in_place():
     report = so.explain(min_bytes=1 << 30)(step, STATE)
     assert str(report).startswith("<b>step</b>: passes, with a note on 2 of 22 leaves")

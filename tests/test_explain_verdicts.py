@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
@@ -11,7 +10,8 @@ from flax import nnx
 from helpers import mesh_of
 from jax import ShapeDtypeStruct, lax
 from jax.sharding import NamedSharding, PartitionSpec
-from traps import TRAPS, training
+from ordinary import Transformer, decoding, language_training, training
+from traps import TRAPS
 
 import stateops as so
 
@@ -56,6 +56,14 @@ def judged(update):
     return so.explain(step, BUFFER, 3, ROW, BUFFER)
 
 
+def few(i):
+    return i + jnp.arange(8)
+
+
+def hot(i):
+    return jax.nn.one_hot(few(i), BUFFER.shape[0])
+
+
 HONEST = {
     "sgd": lambda x, i, row, g: x - 0.1 * g,
     "moving average": lambda x, i, row, g: 0.99 * x + 0.01 * g,
@@ -66,6 +74,11 @@ HONEST = {
     "skipped unless finite": lambda x, i, row, g: jnp.where(jnp.isfinite(g).all(), x - g, x),
     "replaced now and then": lambda x, i, row, g: optax.periodic_update(g, x, i, 10),
     "one example's gradient": lambda x, i, row, g: x - g[:, :1] * (row - jax.nn.one_hot(i, 128)),
+    "an embedding's gradient": lambda x, i, row, g: (
+        x - 0.1 * jax.grad(lambda x: x[few(i)].std())(x)
+    ),
+    "a one-hot embedding's": lambda x, i, row, g: x - jax.grad(lambda x: (hot(i) @ x).std())(x),
+    "a low-rank update": lambda x, i, row, g: x + g[:, :8] @ g[:8],
     "stencil": lambda x, i, row, g: lax.fori_loop(0, i, lambda _, x: x + jnp.roll(x, 1, 0), x),
     "layer by layer": lambda x, i, row, g: lax.map(jnp.tanh, x),
     "factorised": lambda x, i, row, g: jnp.linalg.qr(x)[0],
@@ -76,7 +89,13 @@ MOVED = {
     "reversed": lambda x, i, row, g: x[::-1],
     "permuted": lambda x, i, row, g: x[g[:, 0].astype(int)],
     "shifted by a write": lambda x, i, row, g: x.at[:-1].set(x[1:]),
-    "blended": lambda x, i, row, g: x * (1 - (hot := jax.nn.one_hot(i, 1024)[:, None])) + hot * row,
+    "blended": lambda x, i, row, g: x * (1 - (at := jax.nn.one_hot(i, 1024)[:, None])) + at * row,
+    "blended by a product": lambda x, i, row, g: (
+        x * (1 - hot(i).sum(0))[:, None] + hot(i).T @ g[:8]
+    ),
+    "a scaled scatter added": lambda x, i, row, g: (
+        x + row[0] * jnp.zeros_like(x).at[few(i)].add(row)
+    ),
     "a range cleared": lambda x, i, row, g: x * ((jnp.arange(1024) < i)[:, None]),
     "returned unchanged": lambda x, i, row, g: (x, x),
     "decayed, then copied in a loop": lambda x, i, row, g: lax.scan(
@@ -139,21 +158,12 @@ def test_split_nnx_state_passes():
     assert [leaf.verdict for leaf in report.leaves if "kernel" in leaf.path] == ["in place"] * 3
 
 
-class Layer(nn.Module):
-    @nn.compact
-    def __call__(self, x, _):
-        return nn.MultiHeadDotProductAttention(2, decode=True)(x), None
+def test_a_transformer_passes_with_its_embedding_and_scanned_layers():
+    so.assert_in_place(*language_training(Transformer(128, scanned=True), optax.sgd(0.1)))
 
 
 @pytest.mark.parametrize(("scanned", "verdict"), [(False, "in place"), (True, "rewritten")])
 def test_flaxs_own_cache_is_in_place_unless_scanned(scanned, verdict):
-    stack = nn.scan(Layer, {"params": 0, "cache": 0}, split_rngs={"params": True}, length=3)
-    model = stack() if scanned else Layer()
-    variables = jax.eval_shape(model.init, jax.random.key(0), jnp.ones((2, 512, 64)), None)
-
-    def decode(cache, params, x):
-        y, new = model.apply({"params": params, "cache": cache}, x, None, mutable="cache")
-        return new["cache"], y
-
-    report = so.explain(decode, variables["cache"], variables["params"], jnp.ones((2, 1, 64)))
+    report = so.explain(*decoding(Transformer(64, scanned, decode=True), 2, 512))
     assert [leaf.verdict for leaf in report.leaves if "cached" in leaf.path] == [verdict] * 2
+    assert {leaf.verdict for leaf in report.leaves if "params" in leaf.path} == {"unchanged"}

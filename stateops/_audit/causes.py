@@ -22,6 +22,9 @@ NOT_DONATED = Cause(
 )
 DROPPED = Cause("not reused", "The step doesn't return it: return it, or pass it as an argument.")
 DRIFTS = Cause("not reused", "It goes in as {}: return the type it came in.")
+GROWS = Cause(
+    "not reused", "It goes in as {}: make it at its largest size, and write to it by index."
+)
 PRUNED = Cause(
     "not reused",
     "jax.jit drops an input that the step never reads: use stateops.jit, or keep_unused=True.",
@@ -56,6 +59,11 @@ BRANCHED = Cause(
     "copied",
     "A cond, or a read of the old value, makes XLA keep two versions: write outside the cond, "
     'skipping with an index past the end and mode="drop", and read only the updated array.',
+)
+RESHAPED = Cause(
+    "copied",
+    "A reshape, or a read of the old value, makes XLA keep two versions: write to it in the shape "
+    "that it is stored in, and read only the updated array.",
 )
 RELAID = Cause(
     "copied",
@@ -95,6 +103,11 @@ GATHERED = Cause(
     "gathered",
     "Its shards are sent between devices for the write: scatter with an array of indices, and "
     "don't slice or reshape across a sharded axis.",
+)
+SUMMED = Cause(
+    "gathered",
+    "Each device adds its own rows, and all of it is then summed across them: replicate the rows "
+    "and their indices before the write.",
 )
 OPAQUE = Cause(
     "unknown",

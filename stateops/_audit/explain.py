@@ -171,6 +171,11 @@ def _unbound(step: Any, kwargs: Any) -> tuple[Any, tuple[Any, ...], Any]:
         )
     if isinstance(inner, jax.stages.Wrapped) or hasattr(inner, "_unadapted"):
         return inner, bound, keywords
+    if hasattr(inner, "lower"):
+        raise TypeError(
+            "This step is compiled, but not by jax.jit or stateops.jit, so its donation can't be "
+            "read. In place of jax.pmap, use jax.jit of jax.shard_map."
+        )
     return jit(step), (), kwargs
 
 
@@ -189,14 +194,16 @@ def _places(state: Any, growth: Any, *_: Any) -> dict[KeyPath, int]:
 def _find_state(name: str, inputs: dict[KeyPath, Any], result: Any) -> dict[KeyPath, int]:
     """The same for a `jax.jit` function, which returns its state alone or among other items."""
     outputs = jax.tree.leaves_with_path(result)
-    numbers = {path: i for i, (path, _) in enumerate(outputs)}
-    prefixes = [*((outer,) for outer in dict.fromkeys(p[0] for p in numbers if p)), ()]
-    candidates = [{k: numbers[(*p, *k)] for k in inputs if (*p, *k) in numbers} for p in prefixes]
+    candidates: dict[KeyPath, dict[KeyPath, int]] = {}  # by where the state would stand
+    for i, (path, _) in enumerate(outputs):
+        for depth in range(len(path), -1, -1):
+            if path[depth:] in inputs:
+                candidates.setdefault(path[:depth], {})[path[depth:]] = i
 
     def likeness(places: dict[KeyPath, int]) -> tuple[int, int]:
         return len(places), sum(inputs[k].shape == outputs[i][1].shape for k, i in places.items())
 
-    if not (places := max(candidates, key=likeness)) and inputs:
+    if not (places := max(candidates.values(), key=likeness, default={})) and inputs:
         raise TypeError(
             f"{name} returns nothing with the structure of its first argument. A step takes its "
             "state first, and returns the next one. Bind any earlier arguments of a jax.jit "

@@ -64,11 +64,8 @@ class Flow:
         self.module = module
         self.values: list[Value] = []
         entry = module.computations[module.entry].instructions
-        declared = {int(i.arguments): i for i in entry if i.opcode == "parameter"}
-        arguments = [
-            _map(lambda shape, _, i=i: self._add("parameter", shape, [], i, (), False), i.shape)
-            for _, i in sorted(declared.items())
-        ]
+        declared = sorted((int(i.arguments), i) for i in entry if i.opcode == "parameter")
+        arguments = [self._apply("parameter", i.shape, [], i, (), False) for _, i in declared]
         result = self._call(module.entry, arguments, (), False)
         self.parameters = list(_leaves(arguments))
         self.outputs = list(_leaves(result))

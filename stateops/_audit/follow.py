@@ -77,17 +77,64 @@ def _carried(value: Value, held: Held) -> int:
         return sum(counts)
     if op == "join":
         return max(counts)
-    if op == "all-reduce":  # summing shards that were each padded with zeros gathers them
-        return value.shape.size if counts[0] < value.shape.size else 0
+    if op == "all-reduce":  # it only gathers where each element is zero on all devices but one
+        gathers = counts[0] < value.shape.size or any(map(is_on_one_device, _beneath(operands[0])))
+        return value.shape.size if gathers else 0
     if op == "select" and all(counts):
         return min(counts)
     other = operands[counts[0] > 0] if len(operands) == 2 else None
+    if is_on_one_device(value):
+        return max(counts)
     if op == "select" and other:
         # A condition that is one number picks a whole array, as in XLA's own bounds checks.
         mask = value.operands[0]
         by_position = origin(mask, _RESTATES).shape.size > 1
         return max(counts) if by_position and _is_thin(mask) and _is_thin(other) else 0
-    return max(counts) if op in MASKS and other and _is_thin(other) and _is_mask(other) else 0
+    if op not in MASKS or not other:
+        return 0
+    if op in ("add", "subtract") and _is_sparse(other):
+        return max(counts)
+    return max(counts) if _is_thin(other) and _is_mask(other) else 0
+
+
+def _beneath(value: Value) -> list[Value]:
+    """`value`, and the earlier versions of it that were written to."""
+    kept = {*WRITES, *VIEWS, "copy"}
+    return reach(value, lambda x: x.operands[:1] if x.op in kept else [])
+
+
+def is_on_one_device(value: Value) -> bool:
+    """Whether `value` is an array on the first device, and a constant on the others."""
+    if value.op != "select":
+        return False
+    which, other, _ = (origin(x, (*_RESTATES, "compare")) for x in value.operands)
+    return which.op == "partition-id" and other.op == "constant"
+
+
+def _is_sparse(value: Value) -> bool:
+    """Whether `value` is zero but for a few rows, put there by a write or a one-hot product."""
+    value = origin(value, _RESTATES)
+    operands = [origin(x, _RESTATES) for x in value.operands]
+    if (
+        value.op == "multiply"
+        and (scalars := [x.shape.size == 1 for x in operands]).count(True) == 1
+    ):
+        return _is_sparse(operands[scalars[0]])
+    if value.op == "scatter":
+        few = operands[0].op == "constant" and 8 * operands[-1].shape.size <= value.shape.size
+    elif value.op in ("dot", "convolution", "library") and len(operands) == 2:
+        pairs = operands, operands[::-1]
+        few = any(_is_one_hot(a) and 8 * b.shape.size <= value.shape.size for a, b in pairs)
+    else:
+        return False
+    # The gradient of an embedding is sparse too, but applying it densely is ordinary training.
+    name = value.instruction.find(r'op_name="([^"]*)"')
+    return few and bool(name) and "transpose(" not in name
+
+
+def _is_one_hot(value: Value) -> bool:
+    is_equality = value.op == "compare" and value.instruction.find(r"direction=(\w+)") == "EQ"
+    return is_equality and sum(origin(x, _RESTATES).op == "iota" for x in value.operands) == 1
 
 
 def _is_thin(value: Value) -> bool:
@@ -101,6 +148,8 @@ def _is_mask(value: Value, depth: int = 4) -> bool:
     operands = [origin(x, _RESTATES) for x in value.operands]
     if value.op == "compare":
         return any(x.op == "iota" for x in operands)
+    if value.op == "reduce":
+        return value.shape.size > 1 and _is_one_hot(operands[0])
     if value.op in ("subtract", "select"):
         usable = any(x.op == "constant" for x in operands)  # `1 - mask`, but not `softmax - mask`
     else:

@@ -222,6 +222,10 @@ def _is_plain_copy(value: Value, size: int) -> bool:
     return value.op == "copy" and value.stored and whole and value.shape == value.operands[0].shape
 
 
+def _extents(value: Value) -> list[int]:
+    return [n for n in value.shape.dims if n > 1]
+
+
 def _branches(path: list[Value]) -> bool:
     return any(x.instruction.opcode == "conditional" for x in path)
 
@@ -235,7 +239,8 @@ def _unpaired(slot: Slot, old: Value | None, new: Value | None) -> _Finding:
     if new is None:
         return _Finding(causes.DROPPED)
     if slot.before != slot.after:
-        return _Finding(causes.DRIFTS, detail=f"{slot.before} and comes out as {slot.after}")
+        cause = causes.DRIFTS if old is None or new.shape.dims == old.shape.dims else causes.GROWS
+        return _Finding(cause, detail=f"{slot.before} and comes out as {slot.after}")
     if old is None:
         return _Finding(causes.PRUNED)
     return _Finding(causes.MISPAIRED if old.shape == new.shape else causes.MISPLACED)
@@ -262,7 +267,7 @@ def _moved(path: list[Value], costs: list[Value], parameter: Value) -> Cause:
     large = [x for x in path if 4 * x.shape.size * x.turns >= size or x.shape.size >= largest]
     ops = {x.op for x in large}
     if ops & {*follow.COLLECTIVES, "all-reduce"}:
-        return causes.GATHERED
+        return causes.SUMMED if any(map(follow.is_on_one_device, path)) else causes.GATHERED
     if ops & follow.CONVERTS:
         return causes.CONVERTED
     if any(x.op in WRITES and x.shape.size < size for x in path):
@@ -277,4 +282,6 @@ def _moved(path: list[Value], costs: list[Value], parameter: Value) -> Cause:
         return causes.RELAID
     if _branches(path):
         return causes.BRANCHED
+    if any(x.op in WRITES and _extents(x) != _extents(parameter) for x in path):
+        return causes.RESHAPED
     return causes.OLD_VALUE_LIVES_IN_LOOP if any(x.loops for x in costs) else causes.OLD_VALUE_LIVES

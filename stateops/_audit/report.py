@@ -145,11 +145,12 @@ def _leaf_rows(leaves: tuple[Leaf, ...]) -> list[_Row]:
         status = "ok" if x.verdict in _HEALTHY else "note" if x.ok else "FAIL"
         row = _Row(status, x.path, x.nbytes, x.verdict, x.extra_bytes, x.in_loop, x.source)
         groups.setdefault((status, x.verdict, x.remedy), []).append(row)
-    rows = []
+    rows: list[_Row] = []
     for (status, _, remedy), group in groups.items():
         listed = {"FAIL": 2 * _LISTED, "note": _LISTED // 2, "ok": 0}[status]
         *first, last = _summed(group, listed if len(group) > _LISTED else _LISTED, "leaves")
-        rows += [*first, last._replace(remedy=remedy or "")]
+        is_said = any(row.remedy == remedy for row in rows)
+        rows += [*first, last._replace(remedy="" if is_said else remedy or "")]
     return rows
 
 

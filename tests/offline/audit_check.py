@@ -1,6 +1,6 @@
 """Compiles the corpus of traps for an absent accelerator, and checks `explain`'s verdicts.
 
-Every trap must be caught, and every twin and training step must pass. Where a step passes, the HLO
+Every trap must be caught, and every twin and everyday step must pass. Where a step passes, the HLO
 and the memory analysis must agree by a cruder test that shares no code with `explain`.
 """
 
@@ -58,7 +58,6 @@ def portable(text):
 def check(target, sharding, write):
     """A label and a fault, or an empty string, for each step."""
     import jax
-    import optax
     import traps
 
     import stateops as so
@@ -75,10 +74,25 @@ def check(target, sharding, write):
                 path = FIXTURES / f"{target}.{name.replace(' ', '_')}.{kind}.txt"
                 path.write_text(portable(compiled.as_text()))
             yield f"{name}, {kind}", fault(trap, kind, report, compiled, args[0]["buffer"])
-    for name, optimizer in {"SGD": optax.sgd(0.1), "Adam": optax.adamw(0.1)}.items():
-        step, *args = traps.training(optimizer, width=1024)
+    for name, (step, *args), blamed in everyday():
         report = so.explain(step, *jax.tree.map(lambda x: x.update(sharding=sharding), args))
-        yield f"training with {name}", "" if report.ok else f"failed\n{report}"
+        failed = [leaf.path for leaf in report.leaves if not leaf.ok]
+        expected = [leaf.path for leaf in report.leaves if blamed and blamed in leaf.path]
+        yield name, "" if failed == expected else f"wrong\n{report}"
+
+
+def everyday():
+    """A label, a step and its arguments, and what the paths of the leaves that must fail hold."""
+    import optax
+    from ordinary import Transformer, decoding, language_training, training
+
+    for name, optimizer in {"SGD": optax.sgd(0.1), "Adam": optax.adamw(0.1)}.items():
+        yield f"training with {name}", training(optimizer, width=1024), None
+        for kind, scanned in {"plain": False, "scanned": True}.items():
+            model = Transformer(512, scanned)
+            yield f"{kind} transformer with {name}", language_training(model, optimizer), None
+    yield "plain decoding", decoding(Transformer(256, decode=True), 128, 2048), None
+    yield "scanned decoding", decoding(Transformer(256, True, decode=True), 128, 2048), "cached"
 
 
 def main():
