@@ -208,7 +208,7 @@ def main() -> None:
             print(f"[{options.prompts[r.number]}]{tokenizer.decode(r.generated).rstrip()}\n")
             count += len(r.generated)
     except ImportError as error:
-        parser.error(f"{error}. Run: pip install 'stateops[gpt2]'")
+        parser.error(f"{error}. In the clone, run: pip install -e '.[gpt2]'")
     except (OSError, ValueError) as error:
         parser.error(str(error))
     print(f"{count} tokens in {time.perf_counter() - start:.1f} s, compilation included")

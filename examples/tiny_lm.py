@@ -111,9 +111,10 @@ def train(
     with contextlib.ExitStack() as stack:
         if directory:
             options = ocp.CheckpointManagerOptions(max_to_keep=2)
-            manager = stack.enter_context(
-                ocp.CheckpointManager(directory.resolve(), options=options)
+            manager = ocp.CheckpointManager(
+                directory.resolve(), options=options, item_handlers=ocp.StandardCheckpointHandler()
             )
+            stack.enter_context(manager)
             if (latest := manager.latest_step()) is not None:
                 if not resume:
                     raise FileExistsError(f"{directory} holds a run. Pass --resume to continue it.")

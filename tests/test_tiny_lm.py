@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import jax
@@ -31,7 +32,7 @@ def test_the_loss_falls_and_the_state_advances(trained):
     assert params.sharding.num_devices == 3
 
 
-def test_a_resumed_run_ends_with_the_same_bits(trained, folder, capsys):
+def test_a_resumed_run_ends_with_the_same_bits(trained, folder, capsys, caplog):
     shutil.rmtree(folder / "100")
     with pytest.raises(FileExistsError, match="--resume"):
         tiny_lm.train(RUN, folder)
@@ -40,7 +41,8 @@ def test_a_resumed_run_ends_with_the_same_bits(trained, folder, capsys):
     state, losses = tiny_lm.train(RUN, folder, resume=True)
     assert losses == trained[1][70:]
     jax.tree.map(assert_bits, state, trained[0])
-    assert "train_step" in capsys.readouterr().out  # the report of explain
+    assert re.match("train_step: (in place|passes)", capsys.readouterr().out)
+    assert not caplog.records  # Orbax warns through logging
 
 
 def test_a_batch_is_whole_documents_end_to_end():
