@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.experimental.buffer_callback import buffer_callback
 
 from stateops._kernels import slices
@@ -37,7 +37,10 @@ def write(source: Array, destination: Array, segments: Segments, action: Action)
     run = functools.partial(_RUN[action], width if action == "add" else width * bits // 8)
     like = jax.ShapeDtypeStruct(destination.shape, destination.dtype)
     call = buffer_callback(run, like, input_output_aliases={0: 0})
-    return call(destination, table) if action == "zero" else call(destination, table, source)
+    operands = (table,) if action == "zero" else (table, source)
+    # Outside a loop, XLA copies a destination that has been reshaped before a call may alias it.
+    turns = table[0].any().astype(np.int32)
+    return lax.fori_loop(np.int32(0), turns, lambda _, x: call(x, *operands), destination)
 
 
 def _spans(table: Any, row: int) -> Any:
