@@ -6,6 +6,7 @@ from stateops._audit.report import Report
 from stateops._buffers.kv_cache import KVCache
 from stateops._buffers.packing import pack, packed_map, segment_ids, segment_positions, unpack
 from stateops._buffers.ring import RingBuffer
+from stateops._drawing import draw_sequence_slice
 from stateops._ops.assign import assign, assign_inplace
 from stateops._ops.assign_value import assign_value
 from stateops._ops.forward_mode import forward_mode
@@ -31,6 +32,7 @@ __all__ = [
     "assign_inplace",
     "assign_value",
     "assign_variable",
+    "draw_sequence_slice",
     "explain",
     "forward_mode",
     "jit",

@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 from jax.tree_util import GetAttrKey
 
-from stateops._arrays import as_array, describe, has_tracer, on_host
+from stateops._arrays import as_array, has_tracer, on_host
+from stateops._display import Displayed, Summary
 from stateops._ownership import fresh
 
 
@@ -33,7 +34,7 @@ def as_id(resource_id: Any) -> int | str | Array:
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class Resources(Mapping[int | str, Array]):
+class Resources(Displayed, Mapping[int | str, Array]):
     """Variables by id: an immutable mapping and a pytree.
 
     Write it with `assign_variable` and read it with `read_variable`. `resources[id]` is the stored
@@ -95,12 +96,8 @@ class Resources(Mapping[int | str, Array]):
     def __len__(self) -> int:
         return len(self._numbered) + len(self._named)
 
-    def __repr__(self) -> str:
-        items = (
-            f"{key!r}: {describe(value) if hasattr(value, 'dtype') else repr(value)}"
-            for key, value in self.items()
-        )
-        return f"Resources({{{', '.join(items)}}})"
+    def _summary(self) -> Summary:
+        return Summary("Resources", [(repr(key), value) for key, value in self.items()])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.tree_unflatten, (None, (self._numbered, self._named))

@@ -34,7 +34,7 @@ def test_is_an_immutable_pytree_with_stable_paths():
     paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(resources)]
     assert paths == [".numbered['0']", ".numbered['1']", ".named['1']"]
     for copy in (jax.jit(lambda r: r)(resources), pickle.loads(pickle.dumps(resources))):
-        assert repr(copy) == "Resources({0: bool[1], 1: int32[], '1': float32[]})"
+        assert repr(copy).startswith("Resources(0: bool[1], 1: int32[], '1': float32[]; 9 B")
         assert copy[1] == 2
 
 

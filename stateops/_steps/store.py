@@ -11,6 +11,7 @@ from jax.tree_util import keystr
 
 from stateops import _compat
 from stateops._arrays import require_alive
+from stateops._display import Displayed, Summary, named_leaves
 from stateops._ownership import fresh
 from stateops._placement import Placement, place, placement_of
 from stateops._steps import admission, structure
@@ -19,7 +20,7 @@ from stateops._steps.jit import Args, NeedsCompile, Output, State, Step, call_co
 from stateops._tracing import detached, is_eager
 
 
-class Store(Generic[State]):
+class Store(Displayed, Generic[State]):
     """Owns a state, and threads it through steps so that Ctrl-C can't lose it.
 
     After an interrupt, an error while tracing or a bad argument, the store holds the whole state of
@@ -114,6 +115,10 @@ class Store(Generic[State]):
                 leaves, tree = jax.tree.flatten(saved)
                 state = tree.unflatten(map(fresh, map(place, leaves, placements)))
                 self._state, self._until_snapshot = state, self._every or 0
+
+    def _summary(self) -> Summary:
+        facts = {"snapshot_every": self._every} if self._every else {}
+        return Summary("Store", named_leaves(self._state), facts)
 
     def _advance(self, call: Callable[..., Any], step: Any, args: Any, kwargs: Any) -> Any:
         self._state, output = call(step, self._state, args, kwargs)
