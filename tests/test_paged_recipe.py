@@ -11,7 +11,7 @@ import stateops as so
 
 @pytest.fixture(scope="module")
 def write():
-    page = (Path(__file__).parent.parent / "docs/flax.md").read_text()
+    page = (Path(__file__).parent.parent / "docs/buffers.md").read_text()
     scope = {"jnp": jnp, "np": np, "so": so}
     exec(re.search(r"```python\n(def paged_write.*?)```", page, re.DOTALL)[1], scope)
     return scope["write"]

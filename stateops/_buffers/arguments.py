@@ -21,7 +21,7 @@ def static_size(value: Any, name: str, least: int = 0) -> int:
     """`value` as the size of an axis."""
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} sets a shape, so it can't be traced. Pass a Python int.")
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if np.ndim(value) or kind_of(getattr(value, "dtype", type(value))) is not int:
         raise TypeError(f"{name} must be an int; got {value!r}.")
     if not least <= (size := operator.index(value)) < MAX_INDEX:
         raise ValueError(f"{name} must be from {least} to 2**31 - 2; got {size}.")
@@ -63,10 +63,9 @@ def integers(value: Any, name: str, shape: tuple[int, ...] | None, most: int, wh
     rule = f"{name} must be from 0 to {most}, as {why}"
     if not isinstance(value, np.ndarray):
         return report(_checker(rule, most), saturate(value))[0]
-    narrow = saturate(value.reshape(-1)).reshape(value.shape)
-    if (bad := (narrow < 0) | (narrow > most)).any():
+    if (bad := np.asarray((value < 0) | (value > most))).any():
         raise IndexError(f"{rule}; got {value[bad][0]}{_where(bad)}.")
-    return narrow
+    return value.astype(np.int32)
 
 
 def _where(bad: np.ndarray) -> str:

@@ -16,6 +16,7 @@ from stateops._buffers.arguments import check_mode, integers, static_size
 from stateops._buffers.rows import copy_rows, replicated, zero_rows
 from stateops._kernels.segments import MAX_INDEX
 from stateops._ops.report import report
+from stateops._tracing import vary_like
 
 _DROP = 'or pass mode="drop" to leave such rows out.'
 _TOO_LONG = "Sequence {i} has {n} rows, but a padded one holds {limit}. Pad to more, " + _DROP
@@ -116,7 +117,7 @@ def packed_map(
         return _to_packed(run(*batch), out, *batch), None
 
     like = jax.eval_shape(run, *(x[:batch_size] for x in segments))
-    out = jax.tree.map(lambda x: zero_rows((size,), x, 2), like)
+    out = jax.tree.map(lambda x: vary_like(zero_rows(size, x, 2), x, *segments), like)
     if whole:
         out = lax.scan(step, out, tuple(x[:whole].reshape(-1, batch_size) for x in segments))[0]
     if whole < count:
@@ -145,6 +146,7 @@ def segment_positions(lengths: Any, size: int, *, mode: Literal["drop"] | None =
 
 def _read_arrays(tree: Any, name: str, needs: str, axes: int) -> tuple[Any, tuple[int, ...]]:
     """`tree` with arrays for leaves, and the first `axes` sizes, which they must share."""
+    structure: Any
     leaves, structure = jax.tree.flatten_with_path(tree, is_leaf=is_numbers)
     if not leaves:
         raise ValueError(f"{name} must have at least one array; got {tree!r}.")
@@ -208,14 +210,14 @@ def _to_packed(padded: Any, packed: Any, n: Array, starts: Array) -> Any:
 
 def _to_padded(packed: Any, n: Array, starts: Array, max_length: int) -> Any:
     count = len(n)
-    blank = jax.tree.map(lambda x: zero_rows((count * max_length,), x), packed)
+    blank = jax.tree.map(lambda x: zero_rows(count * max_length, x), packed)
     rows = copy_rows(packed, blank, n, starts, jnp.arange(count, dtype=np.int32) * max_length)
     return jax.tree.map(lambda x: x.reshape(count, max_length, *x.shape[1:]), rows)
 
 
 @functools.partial(jax.jit, static_argnames="size")
 def _pack(padded: Any, lengths: Array, size: int) -> Any:
-    blank = jax.tree.map(lambda x: zero_rows((size,), x, 2), padded)
+    blank = jax.tree.map(lambda x: zero_rows(size, x, 2), padded)
     max_length = jax.tree.leaves(padded)[0].shape[1]
     return _to_packed(padded, blank, *_segments(lengths, size, max_length))
 
@@ -223,7 +225,8 @@ def _pack(padded: Any, lengths: Array, size: int) -> Any:
 @functools.partial(jax.jit, static_argnames="max_length")
 def _unpack(packed: Any, lengths: Array, max_length: int) -> Any:
     size = len(jax.tree.leaves(packed)[0])
-    return _to_padded(packed, *_segments(lengths, size, max_length), max_length)
+    n, starts = _segments(lengths, size, max_length)
+    return _to_padded(packed, n, starts, max_length)
 
 
 @functools.partial(jax.jit, static_argnames="size")

@@ -13,13 +13,15 @@ from jax.tree_util import keystr
 
 from stateops._arrays import as_array, describe, require_alive
 from stateops._buffers.arguments import integers, static_size
-from stateops._buffers.rows import copy_rows, placed_zeros, read_sharding, zero_rows
+from stateops._buffers.rows import copy_rows, numbers, placed_zeros, read_sharding, zero_rows
+from stateops._display import Displayed, Gauge, Summary, is_array, named_leaves, peek
+from stateops._kernels.segments import never
 from stateops._tracing import is_known
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class RingBuffer:
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class RingBuffer(Displayed):
     """The latest rows of a stream, for replay buffers and sliding windows. Make one with `create`.
 
     It is an immutable pytree: a method returns the next ring, in place inside a donated step and as
@@ -109,6 +111,21 @@ class RingBuffer:
             raise IndexError("The ring is empty, so there is nothing to sample. Push rows first.")
         return _sample(self, key, static_size(k, "k"))
 
+    def _summary(self) -> Summary:
+        leaves = named_leaves(self)
+        arrays = is_array(self.cursor) and all(is_array(x) for _, x in leaves)
+        if not (arrays and leaves[0][1].ndim > self.cursor.ndim):
+            return Summary("RingBuffer", leaves)
+        facts: dict[str, Any] = {"capacity": self.capacity}
+        gauges = []
+        if (size := peek(self.size)) is not None:
+            facts["size"] = size.ravel().tolist() if size.ndim else int(size)
+            gauges = [
+                Gauge(f"rows {', '.join(map(str, i))}".strip(), int(n), self.capacity)
+                for i, n in np.ndenumerate(size)
+            ]
+        return Summary("RingBuffer", leaves, facts, gauges, inline=len(leaves) - 2)
+
     def _check(self) -> None:
         for path, leaf in jax.tree.leaves_with_path(self):
             if isinstance(leaf, Array):
@@ -121,6 +138,7 @@ class RingBuffer:
 
     def _read_rows(self, rows: Any, n: Any) -> tuple[Any, Any]:
         self._check()
+        structure: Any
         stored, structure = jax.tree.flatten_with_path(self.stored)
         try:
             given = structure.flatten_up_to(rows)
@@ -169,7 +187,7 @@ def _around(start: Array, n: Array, outside: Any, capacity: int) -> tuple[Array,
 
 def _read(ring: RingBuffer, count: int, start: Array, n: Array, at: Any) -> Any:
     """`count` rows of zeros, with `n` rows from index `start` of the ring put at `at`."""
-    blank = jax.tree.map(functools.partial(zero_rows, (count,)), ring.stored)
+    blank = jax.tree.map(functools.partial(zero_rows, count), ring.stored)
     return copy_rows(ring.stored, blank, *_around(start, n, at, ring.capacity))
 
 
@@ -178,14 +196,20 @@ def _count(rows: Any) -> int:
 
 
 @jax.jit
-def _push(ring: RingBuffer, rows: Any, n: Array) -> Any:
+def _push(ring: RingBuffer, rows: Any, n: Array, after: Any = None) -> Any:
+    """`after` is a pytree like `rows`, read from the ring, that the writes wait for."""
     capacity, n = ring.capacity, jnp.clip(n, 0, _count(rows))
     kept = jnp.minimum(n, capacity)
     start = _advance(ring.cursor, n - kept, capacity)
     lengths, inside, outside = _around(start, kept, n - kept, capacity)
+
+    def write(new: Array, stored: Array, read: Array | None = None) -> Array:
+        own = lengths if read is None else jnp.where(never(numbers(read)[:1]).any(), 0, lengths)
+        return copy_rows(new, stored, own, outside, inside)
+
     return dataclasses.replace(
         ring,
-        stored=copy_rows(rows, ring.stored, lengths, outside, inside),
+        stored=jax.tree.map(write, rows, ring.stored, *([] if after is None else [after])),
         cursor=_advance(ring.cursor, n, capacity),
         size=ring.size + jnp.minimum(n, capacity - ring.size),
     )
@@ -198,7 +222,7 @@ def _swap(ring: RingBuffer, rows: Any, n: Array) -> Any:
     evicted = _read(ring, count, ring.cursor, jnp.minimum(n, capacity), 0)
     if count > capacity:
         evicted = copy_rows(rows, evicted, n - capacity, np.int32(0), np.int32(capacity))
-    return _push(ring, rows, n), evicted
+    return _push(ring, rows, n, evicted), evicted
 
 
 @functools.partial(jax.jit, static_argnames="k")
@@ -210,5 +234,5 @@ def _latest(ring: RingBuffer, k: int) -> Any:
 @functools.partial(jax.jit, static_argnames="k")
 def _sample(ring: RingBuffer, key: Array, k: int) -> Any:
     index = jax.random.randint(key, (k,), 0, ring.size, np.int32)
-    blank = jax.tree.map(functools.partial(zero_rows, (k,)), ring.stored)
+    blank = jax.tree.map(functools.partial(zero_rows, k), ring.stored)
     return copy_rows(ring.stored, blank, jnp.ones_like(index), index, jnp.arange(k, dtype=np.int32))

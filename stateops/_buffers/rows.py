@@ -12,15 +12,17 @@ from stateops._placement import Placement, named, place
 from stateops._tracing import is_eager
 
 
-def zero_rows(leading: tuple[int, ...], like: Any, skip: int = 1) -> Array:
-    """Zeros like `like`, with `leading` in place of its first `skip` axes.
-
-    The remaining axes keep their explicit sharding, so that copying rows needs no collective.
-    """
+def row_sharding(axes: int, like: Any, skip: int = 1) -> NamedSharding | None:
+    """The explicit sharding of `like`, with `axes` unsharded axes in place of its first `skip`."""
     sharding = jax.typeof(like).sharding
-    spec = PartitionSpec(*[None] * len(leading), *tuple(sharding.spec)[skip:])
-    placed = sharding.update(spec=spec) if sharding.mesh.explicit_axes else None
-    return jnp.zeros((*leading, *like.shape[skip:]), like.dtype, out_sharding=placed)
+    spec = PartitionSpec(*[None] * axes, *tuple(sharding.spec)[skip:])
+    return sharding.update(spec=spec) if sharding.mesh.explicit_axes else None
+
+
+def zero_rows(count: int, like: Any, skip: int = 1) -> Array:
+    """`count` rows of zeros, shaped and sharded as `like` is after its first `skip` axes."""
+    shape = count, *like.shape[skip:]
+    return jnp.zeros(shape, like.dtype, out_sharding=row_sharding(1, like, skip))
 
 
 def read_sharding(sharding: Any) -> NamedSharding:
@@ -39,13 +41,18 @@ def placed_zeros(shape: tuple[int, ...], dtype: Any, sharding: NamedSharding | N
     return place(jnp.zeros(shape, dtype), Placement(sharding))
 
 
+def numbers(x: Array) -> Array:
+    """`x`, or its key data if it holds PRNG keys."""
+    return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+
+
 def copy_rows(source: Any, destination: Any, *segments: Any) -> Any:
     """`sequence_slice` for each leaf, PRNG keys included."""
 
     def leaf(source: Array, destination: Array) -> Array:
-        if not jnp.issubdtype(source.dtype, jax.dtypes.prng_key):
-            return sequence_slice(source, destination, *segments, mode="drop")
-        data = leaf(jax.random.key_data(source), jax.random.key_data(destination))
+        data = sequence_slice(numbers(source), numbers(destination), *segments, mode="drop")
+        if data.dtype == source.dtype:
+            return data
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(source))
 
     return jax.tree.map(leaf, source, destination)

@@ -1,0 +1,184 @@
+"""What the methods of `KVCache` compute, once it has checked their arguments.
+
+Here an ordinary cache is a stack of one layer. The layers of a head lie end to end, so that a layer
+is only an offset, while slots and heads stay axes that a mesh can split.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import checkify
+
+from stateops import _bits
+from stateops._buffers.attention import Window, attention
+from stateops._buffers.rows import row_sharding
+from stateops._kernels.segments import MAX_INDEX
+from stateops._ops.report import report
+from stateops._ops.sequence_slice import sequence_slice
+from stateops._tracing import vary_like
+
+if TYPE_CHECKING:
+    from stateops._buffers.kv_cache import KVCache
+
+FULL = (
+    "Slot {slot} of the KVCache holds {length} rows and has no room for {n} more. Reset or "
+    'truncate it, raise the capacity, or pass mode="drop" to count such rows in `dropped`.'
+)
+
+
+def _rows(stored: Array) -> Array:
+    """`[slots, heads, layers * capacity, head_dim]`."""
+    return stored.reshape(*stored.shape[:2], -1, stored.shape[-1])
+
+
+def _by_layer(counts: Array) -> Array:
+    """`[slots, layers]`."""
+    return counts.reshape(len(counts), -1)
+
+
+def _totals(cache: KVCache) -> Array:
+    """The length of each sequence with its dropped rows, `[slots, layers]`."""
+    return _by_layer(cache.lengths + cache.dropped)
+
+
+def _is_layer(cache: KVCache, layer: Array) -> Array:
+    return jnp.arange(cache.layers or 1) == layer
+
+
+def _total_at(cache: KVCache, layer: Array) -> Array:
+    """`[slots]`; 0 for a layer that doesn't exist."""
+    return jnp.where(_is_layer(cache, layer), _totals(cache), 0).sum(1, dtype=np.int32)
+
+
+def _per_slot(x: Array, cache: KVCache) -> Array:
+    """`x` broadcast to `[slots]`, and sharded as the slots are."""
+    return x + jnp.zeros_like(_totals(cache)[:, 0], x.dtype)
+
+
+def _write(stored: Array, source: Array, axes: tuple[Any, Any], *segments: Array) -> Array:
+    """Copies the same `[slots, ...]` segments for each head. `axes` are the source's for both."""
+    copy = functools.partial(sequence_slice, mode="drop")
+    heads = jax.vmap(copy, (axes[1], 0, None, None, None))
+    slots = jax.vmap(heads, (axes[0], 0, 0, 0, 0))
+    return slots(source, _rows(stored), *segments).reshape(stored.shape)
+
+
+def _next(cache: KVCache, k: Array, v: Array, totals: Array) -> Any:
+    totals = totals.reshape(cache.lengths.shape)
+    lengths = jnp.minimum(totals, cache.capacity)
+    return dataclasses.replace(
+        cache, stored_k=k, stored_v=v, lengths=lengths, dropped=totals - lengths
+    )
+
+
+def _check_room(lengths: Array, n: Array, fits: Array) -> None:
+    i = jnp.argmax(fits < n)
+    checkify.check(jnp.all(fits == n), FULL, slot=i, length=lengths[i], n=n[i])
+
+
+@functools.partial(jax.jit, static_argnames="checked")
+def append(cache: KVCache, k: Array, v: Array, n: Array, layer: Array, checked: bool) -> Any:
+    """Adds `n[i]` rows to slot `i`. With `checked`, `checkify` reports those that don't fit."""
+    is_layer, totals = _is_layer(cache, layer), _totals(cache)
+    n = jnp.where(is_layer.any(), _per_slot(jnp.clip(n, 0, k.shape[1]), cache), 0)
+    lengths = jnp.minimum(_total_at(cache, layer), cache.capacity)
+    fits = jnp.minimum(n, cache.capacity - lengths)
+    if checked:
+        lengths, n, fits = report(_check_room, lengths, n, fits)
+    segments = fits, jnp.zeros_like(fits), layer * cache.capacity + lengths
+    k, v = (
+        _write(cache.stored_k, k, (0, 1), *segments),
+        _write(cache.stored_v, v, (0, 1), *segments),
+    )
+    added = jnp.minimum(jnp.where(is_layer, n[:, None], 0), MAX_INDEX - totals)
+    return _next(cache, k, v, totals + added)
+
+
+def _queries(cache: KVCache, n: Array, layer: Array, count: int) -> tuple[Array, Array, Array]:
+    """Each query's position, whether it is real, and whether its row is held: `[slots, T]`."""
+    n, t = _per_slot(jnp.clip(n, 0, count), cache)[:, None], jnp.arange(count, dtype=np.int32)
+    first = _total_at(cache, layer)[:, None] - n
+    real = t < n
+    # If a slot has fewer than `n` rows, nothing says which query has which.
+    return first + t, real, real & (first >= 0) & (t < cache.capacity - first)
+
+
+@functools.partial(jax.jit, static_argnames="count")
+def mask(cache: KVCache, n: Array, layer: Array, count: int) -> Array:
+    """Which rows each of `count` queries sees."""
+    position, _, held = _queries(cache, n, layer, count)
+    return (held[..., None] & (jnp.arange(cache.capacity) <= position[..., None]))[:, None]
+
+
+@jax.jit
+def attend(cache: KVCache, q: Array, n: Array, layer: Array, scale: Any) -> Array:
+    """Attention for the last `n[i]` rows of each slot."""
+    slots, count, q_heads, head_dim = q.shape
+    if not q.size:
+        return jnp.zeros_like(q)
+    position, real, held = _queries(cache, n, layer, count)
+    wide = np.float64 if np.float64 in (q.dtype, cache.dtype) else np.float32
+    group = q_heads // cache.heads
+    scaled = jnp.where(held[..., None, None], q.astype(wide), 0) * jnp.asarray(scale, wide)
+    scaled = scaled.reshape(slots, count, cache.heads, group, head_dim).swapaxes(1, 2)
+    last = jnp.where(held, position, 0)[..., None] + jnp.zeros(group, np.int32)
+    window = Window(
+        first_row=layer * cache.capacity,
+        lengths=jnp.minimum(_total_at(cache, layer), cache.capacity)[:, None, None, None],
+        last=last.reshape(slots, 1, count * group, 1),
+    )
+    k, v = _rows(cache.stored_k), _rows(cache.stored_v)
+    flat = vary_like(scaled.reshape(slots, cache.heads, count * group, head_dim), k, v)
+    out = attention(cache.capacity, flat, k, v, window)
+    out = out.reshape(scaled.shape).swapaxes(1, 2).reshape(q.shape)
+    otherwise = jnp.where(real, wide(np.nan), wide(0))
+    return jnp.where(held[..., None, None], out, otherwise[..., None, None]).astype(q.dtype)
+
+
+def _chosen(cache: KVCache, slots: Array) -> Array:
+    """Indices or booleans as a boolean for each slot."""
+    if slots.dtype != bool:
+        slots = (jnp.arange(cache.slots)[:, None] == slots.reshape(-1)).any(1)
+    return _per_slot(slots, cache)
+
+
+@jax.jit
+def reset(cache: KVCache, slots: Array) -> Any:
+    """Empties `slots`, given as indices or booleans."""
+    return truncate(cache, jnp.where(_chosen(cache, slots), np.int32(0), MAX_INDEX))
+
+
+@jax.jit
+def truncate(cache: KVCache, lengths: Array) -> Any:
+    """Shortens each sequence to at most `lengths`."""
+    # Clearing the rows would have XLA copy the cache, in a step that attends and then resets.
+    totals = jnp.clip(lengths[:, None] if lengths.ndim == 1 else lengths, 0, _totals(cache))
+    return _next(cache, cache.stored_k, cache.stored_v, totals)
+
+
+@jax.jit
+def copy_slot(cache: KVCache, source: Array, to: Array) -> Any:
+    """Copies the sequence in `source` to the slots `to`."""
+    is_source = _per_slot(jnp.arange(cache.slots) == source, cache)
+    to = (_chosen(cache, to) & ~is_source & is_source.any())[:, None]
+    old = _totals(cache)
+    totals = jnp.where(to, jnp.where(is_source[:, None], old, 0).sum(0, dtype=np.int32), old)
+    n = jnp.where(to, jnp.minimum(totals, cache.capacity), 0)
+    starts = jnp.zeros_like(n) + jnp.arange(cache.layers or 1, dtype=np.int32) * cache.capacity
+    k, v = (
+        _write(x, _bits.exactly(_slot, source)(_rows(x)), (None, 0), n, starts, starts)
+        for x in (cache.stored_k, cache.stored_v)
+    )
+    return _next(cache, k, v, totals)
+
+
+def _slot(index: Array, rows: Array) -> Array:
+    """One slot's rows. As a gather, so that of a cache sharded by slot only that slot travels."""
+    return rows.at[index[None]].get(mode="clip", out_sharding=row_sharding(1, rows))[0]
