@@ -2,7 +2,6 @@
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -14,11 +13,13 @@ import jax.numpy as jnp
 import optax
 import ordinary
 import traps
-from timing import Row, Threaded, race, show
+from timing import Row, show
 
 import stateops as so
 
 ROWS = 512, 65_536  # 256 KiB and 32 MiB of float32
+# A CPU tests every row of these but skips those that stay, which costs little at these sizes.
+ROW_MASKS = "mask", "mask in a branch"
 
 
 def growth() -> Iterator[Row]:
@@ -26,11 +27,14 @@ def growth() -> Iterator[Row]:
     # The sharded traps need several devices, which only a new process can ask for.
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(traps.SHARDS)}
     steps = json.loads(subprocess.check_output([sys.executable, __file__], env=environment))
+    masks = [x for name, _, x in steps if name in ROW_MASKS]
+    steps = [step for step in steps if step[0] not in ROW_MASKS]
     passed, failed = (sorted((x, name) for name, ok, x in steps if ok == o) for o in (True, False))
     label = "time at 128 times the buffer"
     (most, slowest), (least, fastest) = passed[-1], failed[0]
     yield Row(f"{label}, worst of {len(passed)} passed steps", most, 3, detail=slowest)
     yield Row(f"{label}, best of {len(failed)} failed steps", least, at_least=8, detail=fastest)
+    yield Row(f"{label}, best of {len(masks)} failed row masks", min(masks))
 
 
 def analysis() -> Iterator[Row]:
@@ -52,20 +56,17 @@ def _filled(types: Any) -> Any:
 
 
 def _seconds(step: Any, types: Any) -> float:
+    """The least time of a call. Waiting for a core only adds to it, and would swamp a short one."""
     state, *args = _filled(types)
-    following, _ = step(state, *args)
-    if jax.tree.map(lambda x: x.dtype, following) == jax.tree.map(lambda x: x.dtype, state):
-        run = Threaded(lambda state: step(state, *args)[0], following)
-        return race({"step": run}, rounds=10)["step"]
-    # What it returns is another kind of state, for which it would be another program.
-    times = []
-    for _ in range(9):
-        state = _filled(types[0])
+    times: list[float] = []
+    while len(times) < 10 or (len(times) < 300 and sum(times) < 0.3):
         start = time.perf_counter()
-        following = jax.block_until_ready(step(state, *args))
+        following, _ = jax.block_until_ready(step(state, *args))
         times.append(time.perf_counter() - start)
-        del following
-    return statistics.median(times)
+        # A state whose dtype has drifted would run another program.
+        drifted = following["buffer"].dtype != types[0]["buffer"].dtype
+        state = _filled(types[0]) if drifted else following
+    return min(times)
 
 
 def _measure() -> Iterator[tuple[str, bool, float]]:
