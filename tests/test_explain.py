@@ -64,6 +64,14 @@ def test_a_jax_function_may_return_its_state_anywhere(shaped):
     assert found == {"state['a']": "unchanged", "state['b']": "in place"}
 
 
+def test_an_output_shaped_like_the_state_is_not_taken_for_it():
+    def step(state, gradient):
+        return {"gradients": {"a": 2 * gradient}}, {"a": state["a"] - gradient}
+
+    found = verdicts(jax.jit(step, donate_argnums=0), {"a": BUFFER}, BUFFER)
+    assert found == {"state['a']": "not reused"}
+
+
 def test_a_donation_that_jax_cannot_use_is_explained():
     state = {"dropped": ROW, "pruned": BUFFER}
     step = jax.jit(lambda state, x: {"pruned": x + 1}, donate_argnums=0)

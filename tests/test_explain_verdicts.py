@@ -70,6 +70,7 @@ HONEST = {
     "overwritten": lambda x, i, row, g: g,
     "cleared": lambda x, i, row, g: jnp.zeros_like(x),
     "a bias added": lambda x, i, row, g: x + row,
+    "two rates of decay": lambda x, i, row, g: x * jnp.where(jnp.arange(128) < i, 0.9, 0.5),
     "thresholded": lambda x, i, row, g: jnp.where(x > 0, x, 0),
     "skipped unless finite": lambda x, i, row, g: jnp.where(jnp.isfinite(g).all(), x - g, x),
     "replaced now and then": lambda x, i, row, g: optax.periodic_update(g, x, i, 10),
@@ -96,6 +97,7 @@ MOVED = {
     "a scaled scatter added": lambda x, i, row, g: (
         x + row[0] * jnp.zeros_like(x).at[few(i)].add(row)
     ),
+    "a range decayed": lambda x, i, row, g: x * jnp.where(jnp.arange(128) < i, 0.9, 1),
     "a range cleared": lambda x, i, row, g: x * ((jnp.arange(1024) < i)[:, None]),
     "returned unchanged": lambda x, i, row, g: (x, x),
     "decayed, then copied in a loop": lambda x, i, row, g: lax.scan(
@@ -135,6 +137,14 @@ def test_sharded_training_in_a_scan_passes():
     args = jax.tree.map(lambda x: x.update(sharding=sharding) if x.ndim else x, args)
     report = so.assert_in_place(lambda s, x: lax.scan(lambda s, _: train(s, x), s, length=3), *args)
     assert max(leaf.nbytes for leaf in report.leaves) == 512 * 512  # a quarter on each device
+
+
+def test_a_sum_across_devices_passes_if_it_adds_to_most_rows():
+    whole, split = (NamedSharding(mesh_of(), PartitionSpec(*spec)) for spec in ((), "x"))
+    ids = ShapeDtypeStruct((4096,), jnp.int32, sharding=split)
+    rows = ShapeDtypeStruct((4096, 128), jnp.float32, sharding=split)
+    sums = BUFFER.update(sharding=whole)
+    so.assert_in_place(lambda x, ids, rows: (x.at[ids].add(rows), None), sums, ids, rows)
 
 
 def test_splitting_many_keys_passes():

@@ -200,16 +200,17 @@ def _find_state(name: str, inputs: dict[KeyPath, Any], result: Any) -> dict[KeyP
             if path[depth:] in inputs:
                 candidates.setdefault(path[:depth], {})[path[depth:]] = i
 
-    def likeness(places: dict[KeyPath, int]) -> tuple[int, int]:
-        return len(places), sum(inputs[k].shape == outputs[i][1].shape for k, i in places.items())
+    def likeness(prefix: KeyPath) -> tuple[int, int, int]:
+        alike = [inputs[k].shape == outputs[i][1].shape for k, i in candidates[prefix].items()]
+        return len(alike), sum(alike), -len(prefix)
 
-    if not (places := max(candidates.values(), key=likeness, default={})) and inputs:
+    if inputs and not candidates:
         raise TypeError(
             f"{name} returns nothing with the structure of its first argument. A step takes its "
             "state first, and returns the next one. Bind any earlier arguments of a jax.jit "
             "function with functools.partial."
         )
-    return places
+    return candidates[max(candidates, key=likeness)] if candidates else {}
 
 
 def _nbytes(x: Any) -> int:

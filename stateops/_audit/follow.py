@@ -25,6 +25,7 @@ COMPUTES = set(
 )
 
 _RESTATES = ("bitcast", "broadcast", "convert", "copy", "reshape", "transpose")
+_NEUTRAL = {"0", "-0", "1", "-inf", "true", "false"}  # what one of `MASKS` changes nothing with
 
 # For each value that holds a leaf's old data, how many of its elements do.
 Held = dict[Value, int]
@@ -150,8 +151,8 @@ def _is_mask(value: Value, depth: int = 4) -> bool:
         return any(x.op == "iota" for x in operands)
     if value.op == "reduce":
         return value.shape.size > 1 and _is_one_hot(operands[0])
-    if value.op in ("subtract", "select"):
-        usable = any(x.op == "constant" for x in operands)  # `1 - mask`, but not `softmax - mask`
+    if value.op in ("subtract", "select"):  # `1 - mask`, but not `softmax - mask`
+        usable = any(x.op == "constant" and x.instruction.arguments in _NEUTRAL for x in operands)
     else:
         usable = value.op in ("multiply", "and", "or", "not", "negate")
     return usable and depth > 0 and any(_is_mask(x, depth - 1) for x in operands)

@@ -252,8 +252,8 @@ def _rewrites(
     """The loops around each place that gives most of a leaf new values."""
     blank = ("broadcast", "constant")
     found = [x.loops for x in ends if x not in held and x.op not in blank]
-    for write in (x for x in trail if x.op == "dynamic-update-slice"):
-        update = write.operands[1]
+    for write in (x for x in trail if x.op in ("dynamic-update-slice", "scatter")):
+        _, update = follow.sources(write)
         new = update.shape.size - held.get(update, 0)
         if 2 * new * write.turns > size:
             found.append(write.loops if 2 * new > size else ())
