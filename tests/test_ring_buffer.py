@@ -15,14 +15,15 @@ from stateops._buffers.ring import _advance
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
-@pytest.mark.parametrize("capacity, count", [(7, 4), (3, 8), (1, 2)])
-def test_random_streams_match_a_list_and_compile_once(capacity, count, compiles):
+@pytest.mark.parametrize("capacity, count, leaves", [(7, 4, 2), (3, 8, 1), (1, 2, 1)])
+def test_random_streams_match_a_list_and_compile_once(capacity, count, leaves, compiles):
     @so.jit
     def step(ring, rows, n):
-        ring, evicted = ring.swap(rows, n)
-        return ring, (evicted, ring.latest(capacity), ring.latest(1))
+        ring, evicted = ring.swap([rows] * leaves, n)
+        return ring, (evicted[0], ring.latest(capacity)[-1], ring.latest(1)[0])
 
-    rng, ring, stream = np.random.default_rng(0), so.RingBuffer.create(capacity, 0), [0] * capacity
+    ring = so.RingBuffer.create(capacity, [0] * leaves)
+    rng, stream = np.random.default_rng(0), [0] * capacity
     for turn in range(60):
         rows, n = rng.integers(1, 999, count, "i"), rng.integers(count + 1)
         ring, (evicted, latest, last) = step(ring, rows, n)
@@ -77,8 +78,9 @@ def test_samples_are_uniform_over_the_rows_held():
 
 def test_gradients_of_a_delay_line_under_scan_and_vmap(x64):
     def ours(x):
-        ring, delayed = lax.scan(so.RingBuffer.swap, so.RingBuffer.create(3, x[0]), x.reshape(4, 2))
-        return jnp.concatenate([delayed.ravel(), ring.latest(2)])
+        rows = (x.reshape(4, 2),) * 2
+        ring, delayed = lax.scan(so.RingBuffer.swap, so.RingBuffer.create(3, (x[0], x[0])), rows)
+        return jnp.concatenate([delayed[0].ravel(), ring.latest(2)[1]])
 
     def plain(x):
         return jnp.concatenate([jnp.zeros(3), x[:-3], x[-2:]])
@@ -99,16 +101,15 @@ def test_the_gradient_of_a_sample_counts_the_draws():
     assert gradient.tolist() == np.bincount(np.array(drawn, int)).tolist()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("count", [1, 8])
-def test_steps_are_in_place(dtype, count):
+@pytest.mark.parametrize("dtypes, count", [(["float32"], 1), (["float32", "bfloat16"], 8)])
+def test_steps_are_in_place(dtypes, count):
     @so.jit
     def step(ring, rows, n, key):
         ring, evicted = ring.push(rows).swap(rows, n)
         return ring, (evicted, ring.latest(4), ring.sample(key, 4))
 
-    ring = so.RingBuffer.create(8192, jnp.zeros(128, dtype))
-    args = jnp.ones((count, 128), dtype), 1, jax.random.key(0)
+    ring = so.RingBuffer.create(8192, [np.zeros(128, dtype) for dtype in dtypes])
+    args = [np.ones((count, 128), dtype) for dtype in dtypes], 1, jax.random.key(0)
     so.assert_in_place(step, ring, *args)
     assert step.lower(ring, *args).compile().memory_analysis().temp_size_in_bytes < 64 << 10
 

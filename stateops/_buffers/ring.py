@@ -7,16 +7,18 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import keystr
 
+from stateops import _compat
 from stateops._arrays import as_array, describe, require_alive
 from stateops._buffers.arguments import integers, static_size
 from stateops._buffers.rows import copy_rows, numbers, placed_zeros, read_sharding, zero_rows
 from stateops._display import Displayed, Gauge, Summary, is_array, named_leaves, peek
+from stateops._kernels.case import Target, target_of
 from stateops._kernels.segments import never
-from stateops._tracing import is_known
+from stateops._tracing import is_known, mesh_of
 
 
 @jax.tree_util.register_dataclass
@@ -195,6 +197,16 @@ def _count(rows: Any) -> int:
     return len(jax.tree.leaves(rows)[0])
 
 
+def _one_loop(ring: RingBuffer) -> bool:
+    """Whether to write all the leaves in one loop over the two runs.
+
+    A CPU makes one kernel of that, where handing each leaf to a thread would double a small push.
+    """
+    leaves = jax.tree.leaves(ring.stored)
+    alone = target_of(*leaves) == Target("cpu") and mesh_of(*map(jax.typeof, leaves)).empty
+    return _compat.CPU_FUSES_WIDE_LOOPS and alone and len(leaves) > 1
+
+
 @jax.jit
 def _push(ring: RingBuffer, rows: Any, n: Array, after: Any = None) -> Any:
     """`after` is a pytree like `rows`, read from the ring, that the writes wait for."""
@@ -203,13 +215,18 @@ def _push(ring: RingBuffer, rows: Any, n: Array, after: Any = None) -> Any:
     start = _advance(ring.cursor, n - kept, capacity)
     lengths, inside, outside = _around(start, kept, n - kept, capacity)
 
-    def write(new: Array, stored: Array, read: Array | None = None) -> Array:
-        own = lengths if read is None else jnp.where(never(numbers(read)[:1]).any(), 0, lengths)
-        return copy_rows(new, stored, own, outside, inside)
+    def write(stored: Any, run: tuple[Array, Array, Array]) -> tuple[Any, None]:
+        def leaf(new: Array, old: Array, read: Array | None = None) -> Array:
+            n = run[0] if read is None else jnp.where(never(numbers(read)[:1]).any(), 0, run[0])
+            return copy_rows(new, old, n, *run[1:])
 
+        return jax.tree.map(leaf, rows, stored, *([] if after is None else [after])), None
+
+    runs = lengths, outside, inside
+    stored, _ = lax.scan(write, ring.stored, runs) if _one_loop(ring) else write(ring.stored, runs)
     return dataclasses.replace(
         ring,
-        stored=jax.tree.map(write, rows, ring.stored, *([] if after is None else [after])),
+        stored=stored,
         cursor=_advance(ring.cursor, n, capacity),
         size=ring.size + jnp.minimum(n, capacity - ring.size),
     )
