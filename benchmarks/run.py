@@ -7,6 +7,7 @@ import os
 import platform
 from pathlib import Path
 
+import buffers
 import copies
 import jax
 import layers
@@ -24,6 +25,9 @@ SUITES = {
     "call": steps.call,
     "store": steps.store,
     "sharded": sharded.memory,
+    "capacity": buffers.capacity,
+    "push": buffers.push,
+    "order": buffers.order,
     "prefill": layers.prefill,
     "decode": layers.decode,
     "nnx": layers.nnx_call,

@@ -1,0 +1,154 @@
+"""The key-value cache and the ring: how their cost grows, and what they are up against."""
+
+import importlib.util
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from timing import Row, Threaded, race, show
+
+import stateops as so
+
+SLOTS, HEADS, HEAD_DIM = 8, 8, 64
+CALLS = 10  # between waits, as a loop that doesn't read its results makes them
+
+_TRANSITION = {
+    "observation": np.zeros(64, np.float32),
+    "action": np.int32(0),
+    "reward": np.float32(0),
+    "done": np.False_,
+}
+_FRAME = _TRANSITION | {"observation": np.zeros((84, 84, 4), np.uint8)}
+# The name, an example row, the capacity and the rows in a push.
+_STREAMS = (
+    ("1 transition", _TRANSITION, 100_000, 1),
+    ("64 transitions", _TRANSITION, 100_000, 64),
+    ("1,024 transitions", _TRANSITION, 100_000, 1024),
+    ("16 frames", _FRAME, 2_000, 16),
+)
+
+
+def _normal(seed: int, *shape: int) -> jax.Array:
+    return jnp.asarray(np.random.default_rng(seed).standard_normal(shape, np.float32))
+
+
+def _rows(example: Any, count: int) -> Any:
+    rng = np.random.default_rng(0)
+    return jax.tree.map(
+        lambda x: jnp.asarray(rng.integers(0, 9, (count, *x.shape)).astype(x.dtype)), example
+    )
+
+
+def _looped(update: Callable[..., Any], state: Any, *args: Any) -> Threaded:
+    step = jax.jit(update, donate_argnums=0)
+    return Threaded(lambda state: step(state, *args), state, CALLS)
+
+
+def _race(runs: dict[str, Any]) -> dict[str, float]:
+    return {name: seconds / CALLS for name, seconds in race(runs, rounds=40).items()}
+
+
+def capacity() -> Iterator[Row]:
+    def append(cache: so.KVCache, k: jax.Array, n: jax.Array) -> so.KVCache:
+        # Starting again well before the smaller cache is full keeps both moving the same rows.
+        return cache.reset(cache.lengths > 256).append(k, k, n)
+
+    rng, updates = np.random.default_rng(0), {}
+    for count in (1, 64):
+        k = _normal(0, SLOTS, count, HEADS, HEAD_DIM)
+        updates[f"append of up to {count}"] = (
+            append,
+            lambda times: so.KVCache.create(SLOTS, 512 * times, HEADS, HEAD_DIM),
+            lambda cache: (cache.lengths, cache.k[:, :512]),
+            (k, jnp.asarray(rng.integers(1, count + 1, SLOTS), np.int32)),
+        )
+    for name, update in {"push": so.RingBuffer.push, "swap": _swapped}.items():
+        updates[f"{name} of 64"] = (
+            update,
+            lambda times: so.RingBuffer.create(10_000 * times, _TRANSITION),
+            lambda ring: ring.latest(1000),
+            (_rows(_TRANSITION, 64),),
+        )
+    for label, (update, create, view, args) in updates.items():
+        runs = {f"{times} x": _looped(update, create(times), *args) for times in (1, 10)}
+        jax.tree.map(np.testing.assert_array_equal, *(view(run()) for run in runs.values()))
+        times = _race(runs)
+        ratio = times["10 x"] / times["1 x"]
+        yield Row(f"{label}: at 10 x the capacity / at 1 x", ratio, 1.5, detail=show(times))
+
+
+def _swapped(ring: so.RingBuffer, rows: Any) -> so.RingBuffer:
+    """Swaps rows in, and then the evicted ones, so that reading them can't be left out."""
+    ring, evicted = ring.swap(rows)
+    return ring.push(evicted)
+
+
+def _scatter(state: Any, rows: Any) -> Any:
+    stored, cursor = state
+    size, count = len(stored["done"]), len(rows["done"])
+    index = (cursor + jnp.arange(count)) % size
+    return jax.tree.map(lambda x, new: x.at[index].set(new), stored, rows), (cursor + count) % size
+
+
+def push() -> Iterator[Row]:
+    """Against flashbax if it is installed, and otherwise against the row scatter that it makes."""
+    rival = "flashbax" if importlib.util.find_spec("flashbax") else "a row scatter"
+    for label, example, size, count in _STREAMS:
+        rows = _rows(example, count)
+        ours = _looped(so.RingBuffer.push, so.RingBuffer.create(size, example), rows)
+        if rival == "flashbax":
+            buffer = importlib.import_module(rival).make_item_buffer(size, 1, 1, add_batches=True)
+            theirs = _looped(buffer.add, buffer.init(example), rows)
+            stored = jax.tree.map(lambda x: x[0], theirs().experience)
+        else:
+            blank = so.RingBuffer.create(size, example)
+            theirs = _looped(_scatter, (blank.stored, blank.cursor), rows)
+            stored = jax.tree.map(jnp.copy, theirs()[0])
+        assert all(jax.tree.leaves(jax.tree.map(jnp.array_equal, ours().stored, stored)))
+        times = _race({"ours": ours, rival: theirs})
+        ratio = times["ours"] / times[rival]
+        yield Row(f"push of {label} / {rival}", ratio, 1.1, detail=show(times))
+
+
+def order() -> Iterator[Row]:
+    """The same plain decode step on a cache in each storage order, and `KVCache`'s own."""
+    size, at = 2048, jnp.full(SLOTS, 2032)
+    k, v = (_normal(seed, SLOTS, size, HEADS, HEAD_DIM) for seed in (1, 2))
+    x = _normal(0, SLOTS, HEADS, HEAD_DIM)
+
+    def plain(axes: str) -> Any:
+        def step(last: Any, x: jax.Array, at: jax.Array) -> Any:
+            index = {"s": jnp.arange(SLOTS), "r": at}
+            k, v = (y.at[tuple(index.get(a, slice(None)) for a in axes)].set(x) for y in last[0])
+            scores = jnp.einsum(f"shd,{axes}->shr", x * HEAD_DIM**-0.5, k)
+            weights = jax.nn.softmax(scores, where=jnp.arange(size) <= at[:, None, None])
+            return (k, v), jnp.einsum(f"shr,{axes}->shd", weights, v)
+
+        return step, tuple(jnp.einsum(f"srhd->{axes}", y).copy() for y in (k, v))
+
+    def ours(last: Any, x: jax.Array, at: jax.Array) -> Any:
+        cache = last[0].truncate(at).append(x[:, None], x[:, None])
+        return cache, cache.attend(x[:, None])[:, 0]
+
+    steps = {
+        "KVCache": (ours, so.KVCache.create(SLOTS, size, HEADS, HEAD_DIM).append(k, v)),
+        "head-major": plain("shrd"),
+        "row-major": plain("srhd"),
+    }
+    runs, temporary = {}, {}
+    for name, (step, cache) in steps.items():
+        compiled = jax.jit(step, donate_argnums=0).lower((cache, None), x, at).compile()
+        temporary[name] = compiled.memory_analysis().temp_size_in_bytes
+        runs[name] = Threaded(lambda last, f=compiled: f((last[0], None), x, at), (cache, None))
+        np.testing.assert_allclose(runs[name]()[1], runs["KVCache"]()[1], atol=1e-5)
+    times = race(runs, rounds=15)
+    for name in ("row-major", "head-major"):
+        both = {key: times[key] for key in (name, "KVCache")}
+        memory = ", ".join(f"{temporary[key] / 2**20:.1f}" for key in both)
+        yield Row(
+            f"append and attend: plain {name} / KVCache",
+            times[name] / times["KVCache"],
+            detail=f"{show(both)}; temporaries {memory} MiB",
+        )
