@@ -15,6 +15,7 @@ from stateops._steps.jit import Step, jit
 from stateops._tracing import is_eager
 
 _CONSTANTS = "_module_arrays"  # the keyword that carries arrays which aren't in Variables
+_flatten = jax.tree_util.default_registry.flatten  # `jax.tree.flatten`, less two Python calls
 
 
 def _is_variable(x: Any) -> bool:
@@ -67,8 +68,9 @@ class ModuleStep:
         graph, _ = self._graphs.get(key, (None, None))
         if graph is None or not graph.is_current():
             graph = self._survey(state, key)
-        for x in jax.tree.leaves((args, kwargs), is_leaf=_is_variable) if args or kwargs else ():
-            if id(x) in graph.ids:
+        ids = graph.ids
+        for x in _flatten((*args, *kwargs.values()), lambda x: id(x) in ids)[0]:
+            if id(x) in ids:
                 name = graph.layout.names[list(map(id, graph.variables)).index(id(x))]
                 raise ValueError(
                     f"The Variable state{name} is also in a later argument of step "
