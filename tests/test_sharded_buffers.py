@@ -118,6 +118,15 @@ def test_a_cache_needs_no_collective_and_no_copy(explicit, shape, slots, heads, 
         assert memory.temp_size_in_bytes < shard / 2
 
 
+@pytest.mark.parametrize("slots, heads, given", [(None, None, "x"), ("x", "y", None)])
+def test_arguments_follow_a_cache_that_is_sharded_otherwise(slots, heads, given):
+    mesh = mesh_of(*EIGHT, explicit=True)
+    specs = cache_specs(slots, heads), P(given), P(given), P(given)
+    got = run_on(mesh, "explicit", serve, serving(None), specs, None)
+    assert_close(got, on_one_device(serve, serving, None))
+    assert jax.typeof(got[1][0]).sharding.spec[0] == "x"
+
+
 def fork(cache, x, source, to):
     cache = cache.append(x, x).copy_slot(source, to)
     return cache, (cache.k, cache.mask(3))
@@ -199,3 +208,18 @@ def test_packing_matches_one_device(how, shape, rows, inner):
     if how != "automatic":
         packed = got[1][0][0][0]
         assert packed.sharding.is_equivalent_to(NamedSharding(mesh, P(None, inner)), 2)
+
+
+def test_explicit_shardings_need_no_current_mesh():
+    mesh = mesh_of(*EIGHT, explicit=True)
+    for fun, args, specs in (
+        (serve, serving(None), cache_specs("x", "y")),
+        (fork, forking(), cache_specs("x", "y")),
+        (replay, replaying(), so.RingBuffer(P("x", "y"), P(), P())),
+    ):
+        state = spread(args[0], mesh, specs)
+        after = jax.jit(fun).trace(state, *args[1:]).out_info[0]
+        for got, given in zip(jax.tree.leaves(after), jax.tree.leaves(state), strict=True):
+            assert got.sharding.spec == jax.typeof(given).sharding.spec
+    padded = spread(packing()[1], mesh, P("x", None, "y"))
+    assert jax.eval_shape(repack, None, padded, packing()[2])[1][1].shape == padded.shape

@@ -15,14 +15,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental import checkify
+from jax.sharding import NamedSharding, PartitionSpec
 
 from stateops import _bits
 from stateops._buffers.attention import Window, attention
-from stateops._buffers.rows import row_sharding
+from stateops._buffers.rows import replicated, row_sharding
 from stateops._kernels.segments import MAX_INDEX
 from stateops._ops.report import report
 from stateops._ops.sequence_slice import sequence_slice
-from stateops._tracing import vary_like
+from stateops._placement import Placement, place
+from stateops._tracing import mesh_of, vary_like
 
 if TYPE_CHECKING:
     from stateops._buffers.kv_cache import KVCache
@@ -59,7 +61,25 @@ def _total_at(cache: KVCache, layer: Array) -> Array:
 
 def _per_slot(x: Array, cache: KVCache) -> Array:
     """`x` broadcast to `[slots]`, and sharded as the slots are."""
-    return x + jnp.zeros_like(_totals(cache)[:, 0], x.dtype)
+    return _sharded(jnp.broadcast_to(x, (cache.slots,)), cache, *_spec(cache.lengths)[:1])
+
+
+def _by_head(x: Array, cache: KVCache) -> Array:
+    """`[slots, T, heads, head_dim]`, sharded as the cache is."""
+    slots, heads, *_ = _spec(cache.stored_k)
+    return _sharded(x, cache, slots, None, heads, None)
+
+
+def _spec(x: Array) -> tuple[Any, ...]:
+    return tuple(jax.typeof(x).sharding.spec)
+
+
+def _sharded(x: Array, cache: KVCache, *spec: Any) -> Array:
+    """`x` split as `spec` says over the explicit axes, on which JAX wants operands to agree."""
+    if _spec(x) == spec:
+        return x
+    mesh = mesh_of(jax.typeof(x), jax.typeof(cache.stored_k))
+    return place(x, Placement(NamedSharding(mesh, PartitionSpec(*spec))))
 
 
 def _write(stored: Array, source: Array, axes: tuple[Any, Any], *segments: Array) -> Array:
@@ -92,10 +112,11 @@ def append(cache: KVCache, k: Array, v: Array, n: Array, layer: Array, checked: 
     fits = jnp.minimum(n, cache.capacity - lengths)
     if checked:
         lengths, n, fits = report(_check_room, lengths, n, fits)
-    segments = fits, jnp.zeros_like(fits), layer * cache.capacity + lengths
+    # `zeros_like` would lose an explicit sharding where no mesh is set.
+    segments = fits, 0 * fits, layer * cache.capacity + lengths
     k, v = (
-        _write(cache.stored_k, k, (0, 1), *segments),
-        _write(cache.stored_v, v, (0, 1), *segments),
+        _write(cache.stored_k, _by_head(k, cache), (0, 1), *segments),
+        _write(cache.stored_v, _by_head(v, cache), (0, 1), *segments),
     )
     added = jnp.minimum(jnp.where(is_layer, n[:, None], 0), MAX_INDEX - totals)
     return _next(cache, k, v, totals + added)
@@ -126,7 +147,8 @@ def attend(cache: KVCache, q: Array, n: Array, layer: Array, scale: Any) -> Arra
     position, real, held = _queries(cache, n, layer, count)
     wide = np.float64 if np.float64 in (q.dtype, cache.dtype) else np.float32
     group = q_heads // cache.heads
-    scaled = jnp.where(held[..., None, None], q.astype(wide), 0) * jnp.asarray(scale, wide)
+    scaled = jnp.where(held[..., None, None], _by_head(q, cache).astype(wide), 0)
+    scaled *= jnp.asarray(scale, wide)
     scaled = scaled.reshape(slots, count, cache.heads, group, head_dim).swapaxes(1, 2)
     last = jnp.where(held, position, 0)[..., None] + jnp.zeros(group, np.int32)
     window = Window(
@@ -139,13 +161,14 @@ def attend(cache: KVCache, q: Array, n: Array, layer: Array, scale: Any) -> Arra
     out = attention(cache.capacity, flat, k, v, window)
     out = out.reshape(scaled.shape).swapaxes(1, 2).reshape(q.shape)
     otherwise = jnp.where(real, wide(np.nan), wide(0))
-    return jnp.where(held[..., None, None], out, otherwise[..., None, None]).astype(q.dtype)
+    out = jnp.where(held[..., None, None], out, otherwise[..., None, None]).astype(q.dtype)
+    return _sharded(out, cache, *_spec(q)) if any(_spec(q)) else out
 
 
 def _chosen(cache: KVCache, slots: Array) -> Array:
     """Indices or booleans as a boolean for each slot."""
     if slots.dtype != bool:
-        slots = (jnp.arange(cache.slots)[:, None] == slots.reshape(-1)).any(1)
+        slots = (jnp.arange(cache.slots)[:, None] == replicated(slots).reshape(-1)).any(1)
     return _per_slot(slots, cache)
 
 
@@ -159,7 +182,9 @@ def reset(cache: KVCache, slots: Array) -> Any:
 def truncate(cache: KVCache, lengths: Array) -> Any:
     """Shortens each sequence to at most `lengths`."""
     # Clearing the rows would have XLA copy the cache, in a step that attends and then resets.
-    totals = jnp.clip(lengths[:, None] if lengths.ndim == 1 else lengths, 0, _totals(cache))
+    if lengths.ndim < 2:
+        lengths = _per_slot(lengths, cache)[:, None]
+    totals = jnp.clip(_sharded(lengths, cache, *_spec(_totals(cache))), 0, _totals(cache))
     return _next(cache, cache.stored_k, cache.stored_v, totals)
 
 
@@ -171,7 +196,7 @@ def copy_slot(cache: KVCache, source: Array, to: Array) -> Any:
     old = _totals(cache)
     totals = jnp.where(to, jnp.where(is_source[:, None], old, 0).sum(0, dtype=np.int32), old)
     n = jnp.where(to, jnp.minimum(totals, cache.capacity), 0)
-    starts = jnp.zeros_like(n) + jnp.arange(cache.layers or 1, dtype=np.int32) * cache.capacity
+    starts = 0 * n + jnp.arange(cache.layers or 1, dtype=np.int32) * cache.capacity
     k, v = (
         _write(x, _bits.exactly(_slot, source)(_rows(x)), (None, 0), n, starts, starts)
         for x in (cache.stored_k, cache.stored_v)
