@@ -7,6 +7,7 @@ import textwrap
 from typing import Any, NamedTuple
 
 from stateops._audit.findings import Leaf, Temporary
+from stateops._display import VERBATIM, byte_size
 
 _HEALTHY = ("in place", "unchanged")
 _LISTED = 4  # like rows beyond this many are summed up
@@ -104,9 +105,7 @@ class Report:
             *(line for row in temporaries for line in lines(row)),
         ]
         body = "".join(f"<tr>{row}</tr>" for row in rows)
-        # The classes keep a notebook from typesetting a path that has dollar signs in it.
-        classes = "tex2jax_ignore mathjax_ignore"
-        return f'<table class="{classes}" style="border-collapse:collapse">{body}</table>'
+        return f'<table class="{VERBATIM}" style="border-collapse:collapse">{body}</table>'
 
 
 class _Row(NamedTuple):
@@ -121,17 +120,19 @@ class _Row(NamedTuple):
 
     @property
     def cells(self) -> tuple[str, ...]:
-        extra = _size(self.extra_bytes) + " in a loop" * self.in_loop if self.extra_bytes else ""
-        size = _size(self.nbytes) if self.status else ""
+        extra = (
+            byte_size(self.extra_bytes) + " in a loop" * self.in_loop if self.extra_bytes else ""
+        )
+        size = byte_size(self.nbytes) if self.status else ""
         source = re.split(r"[\\/]", self.source or "")[-1]
         return self.status, self.verdict, size, extra, source, self.path
 
 
 def _headline(report: Report) -> str:
-    total = f"{_leaves(len(report.leaves))} ({_size(sum(x.nbytes for x in report.leaves))})"
+    total = f"{_leaves(len(report.leaves))} ({byte_size(sum(x.nbytes for x in report.leaves))})"
     if failed := [leaf for leaf in report.leaves if not leaf.ok]:
         extra = sum(leaf.extra_bytes for leaf in failed)
-        cost = f", {_size(extra)} extra per call" if extra else ""
+        cost = f", {byte_size(extra)} extra per call" if extra else ""
         return f"{report.step}: FAILS for {len(failed):,} of {total}{cost}"
     if noted := sum(leaf.verdict not in _HEALTHY for leaf in report.leaves):
         return f"{report.step}: passes, with a note on {noted:,} of {total}"
@@ -179,8 +180,3 @@ def _summed(rows: list[_Row], listed: int, noun: str) -> list[_Row]:
 
 def _leaves(count: int) -> str:
     return "1 leaf" if count == 1 else f"{count:,} leaves"
-
-
-def _size(nbytes: int) -> str:
-    power = min(max(nbytes.bit_length() - 1, 0) // 10, 4)
-    return f"{nbytes / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{nbytes} B"
