@@ -93,23 +93,32 @@ def _scatter(state: Any, rows: Any) -> Any:
 
 
 def push() -> Iterator[Row]:
-    """Against flashbax if it is installed, and otherwise against the row scatter that it makes."""
-    rival = "flashbax" if importlib.util.find_spec("flashbax") else "a row scatter"
+    """The target is against flashbax if that is installed, and otherwise against a row scatter."""
+    flashbax = importlib.util.find_spec("flashbax") and importlib.import_module("flashbax")
     for label, example, size, count in _STREAMS:
-        rows = _rows(example, count)
-        ours = _looped(so.RingBuffer.push, so.RingBuffer.create(size, example), rows)
-        if rival == "flashbax":
-            buffer = importlib.import_module(rival).make_item_buffer(size, 1, 1, add_batches=True)
-            theirs = _looped(buffer.add, buffer.init(example), rows)
-            stored = jax.tree.map(lambda x: x[0], theirs().experience)
-        else:
-            blank = so.RingBuffer.create(size, example)
-            theirs = _looped(_scatter, (blank.stored, blank.cursor), rows)
-            stored = jax.tree.map(jnp.copy, theirs()[0])
-        assert all(jax.tree.leaves(jax.tree.map(jnp.array_equal, ours().stored, stored)))
-        times = _race({"ours": ours, rival: theirs})
-        ratio = times["ours"] / times[rival]
-        yield Row(f"push of {label} / {rival}", ratio, 1.1, detail=show(times))
+        rows, blank = _rows(example, count), so.RingBuffer.create(size, example)
+        runs = {
+            "ours": _looped(so.RingBuffer.push, so.RingBuffer.create(size, example), rows),
+            "a row scatter": _looped(_scatter, (blank.stored, blank.cursor), rows),
+        }
+        stored = runs["ours"]().stored
+        assert _equal(stored, runs["a row scatter"]()[0])
+        if flashbax:
+            buffer = flashbax.make_item_buffer(size, 1, 1, add_batches=True)
+            runs["flashbax"] = _looped(buffer.add, buffer.init(example), rows)
+            assert _equal(stored, jax.tree.map(lambda x: x[0], runs["flashbax"]().experience))
+        times, (_, *rivals) = _race(runs), runs
+        for rival in rivals:
+            yield Row(
+                f"push of {label} / {rival}",
+                times["ours"] / times[rival],
+                at_most=1.1 if rival == rivals[-1] else None,
+                detail=show({name: times[name] for name in ("ours", rival)}),
+            )
+
+
+def _equal(*trees: Any) -> bool:
+    return jax.tree.all(jax.tree.map(jnp.array_equal, *trees))
 
 
 def order() -> Iterator[Row]:
