@@ -28,3 +28,7 @@ def test_an_interrupt_does_not_wait_for_a_trace_or_a_compile(results):
 
 def test_the_previous_handler_is_used_and_put_back(results):
     assert results["handler"] == ["step done", "handled", True]
+
+
+def test_an_interrupt_arrives_as_itself(results):
+    assert results["disguised"] == "KeyboardInterrupt"

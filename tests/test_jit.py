@@ -188,9 +188,8 @@ def test_none_may_be_filled_and_a_variable_may_change():
     compiled = step.lower(state).compile()
     for run in (compiled, step):
         state, output = run(state)
-        assert (
-            repr(state["resources"]) == "Resources({0: int32[3], 1: float32[4], 'new': float32[]})"
-        )
+        types = {key: str(jax.typeof(x)) for key, x in state["resources"].items()}
+        assert types == {0: "int32[3]", 1: "float32[4]", "new": "float32[]"}
         assert pointers(state["resources"][1]) == where
         assert (state["late"], state["late"].weak_type, output) == (1.5, False, 7)
 

@@ -9,11 +9,16 @@ from typing import Any
 from stateops import _compat
 
 
+def _handler() -> Callable[..., Any] | None:
+    """What handles SIGINT, if it could raise here: that takes Python code and the main thread."""
+    handler = _signal.getsignal(_signal.SIGINT)
+    in_main = threading.current_thread() is threading.main_thread()
+    return handler if callable(handler) and in_main else None
+
+
 def uninterrupted(fun: Callable[..., Any], *args: Any) -> Any:
     """Returns `fun(*args)`. A SIGINT that comes meanwhile reaches its handler afterwards."""
-    handler = _signal.getsignal(_signal.SIGINT)
-    # Only a handler in Python raises, and only in the main thread.
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+    if (handler := _handler()) is None:
         return fun(*args)
     held: list[Any] = []
     _signal.signal(_signal.SIGINT, lambda *received: held.append(received))
@@ -23,6 +28,31 @@ def uninterrupted(fun: Callable[..., Any], *args: Any) -> Any:
         _signal.signal(_signal.SIGINT, handler)
         if held:
             handler(*held[0])
+
+
+def undisguised(fun: Callable[..., Any], *args: Any) -> Any:
+    """Returns `fun(*args)`, or raises the interrupt that came meanwhile.
+
+    JAX's caches turn one into a `ValueError`, and a garbage collector's callback drops it.
+    """
+    if (handler := _handler()) is None:
+        return fun(*args)
+    raised: list[BaseException] = []
+
+    def relay(*received: Any) -> None:
+        try:
+            handler(*received)
+        except BaseException as interrupt:
+            raised.append(interrupt)
+            raise
+
+    try:
+        _signal.signal(_signal.SIGINT, relay)
+        return fun(*args)
+    finally:
+        _signal.signal(_signal.SIGINT, handler)
+        if raised:
+            raise raised[0]
 
 
 def interruptible(fun: Callable[[], Any]) -> Any:

@@ -15,7 +15,7 @@ from stateops._display import Displayed, Summary, named_leaves
 from stateops._ownership import fresh
 from stateops._placement import Placement, place, placement_of
 from stateops._steps import admission, structure
-from stateops._steps.interrupts import uninterrupted
+from stateops._steps.interrupts import undisguised, uninterrupted
 from stateops._steps.jit import Args, NeedsCompile, Output, State, Step, call_compiled, prepare
 from stateops._tracing import detached, is_eager
 
@@ -78,12 +78,12 @@ class Store(Displayed, Generic[State]):
         with self._lock:
             try:
                 if self._every and self._until_snapshot <= 0:
-                    self._save(self._every)
+                    undisguised(self._save, self._every)
                 try:
                     return uninterrupted(self._advance, call_compiled, compiled, args, kwargs)
                 except NeedsCompile:
                     pass
-                prepare(compiled, self._state, args, kwargs)
+                undisguised(prepare, compiled, self._state, args, kwargs)
                 return uninterrupted(self._advance, _call, compiled, args, kwargs)
             except Exception as error:
                 if any(map(_is_lost, jax.tree.leaves(self._state))):

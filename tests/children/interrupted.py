@@ -32,7 +32,7 @@ def is_whole(state):
     return len(np.unique(np.array([np.array(x) for x in state["counts"]]))) == 1
 
 
-def survivals(tries, start):
+def survivals(tries, start, expected=KeyboardInterrupt):
     """How often the state is whole after a loop is interrupted at a random moment."""
     rng, count = random.Random(0), 0
     # A timer's SIGALRM comes at any instruction, where a thread would have to wait for the GIL.
@@ -41,10 +41,12 @@ def survivals(tries, start):
         advance, state = start()
         advance()
         try:
-            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-4, 4e-3))
+            # It repeats, as a user would, in case Python drops the first in a finaliser.
+            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-4, 4e-3), 5)
             while True:
                 advance()
-        except KeyboardInterrupt:
+        except expected:
+            signal.setitimer(signal.ITIMER_REAL, 0)
             count += is_whole(state())
     return count
 
@@ -94,6 +96,21 @@ def during_compile():
     return [*events, int(store.run(slow)), int(store.state)]
 
 
+def disguised():
+    """What comes out of a step whose tracing turns an interrupt into another error."""
+
+    def disguising(state):
+        try:
+            interrupt()
+        except KeyboardInterrupt:
+            raise ValueError from None
+
+    try:
+        so.Store(0).run(disguising)
+    except (KeyboardInterrupt, ValueError) as error:
+        return type(error).__name__
+
+
 def with_own_handler():
     events, store = [], so.Store(0)
 
@@ -112,5 +129,6 @@ def with_own_handler():
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores SIGINT
-    results = {"store": survivals(200, with_store), "plain": survivals(50, without)}
+    results = {"store": survivals(200, with_store), "disguised": disguised()}
+    results["plain"] = survivals(50, without, (KeyboardInterrupt, ValueError))
     print(json.dumps(results | {"compile": during_compile(), "handler": with_own_handler()}))
