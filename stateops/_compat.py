@@ -47,6 +47,14 @@ def static_options(fun: Callable[..., Any]) -> dict[str, Any]:
     return {name: getattr(info, name) for name in ("static_argnums", "static_argnames") if info}
 
 
+def reset_dispatch(jitted: Any) -> None:
+    """Lets a `jax.jit` function that has raised back onto the fast path. It compiles nothing anew.
+
+    If the first call with some arguments raises, JAX sends all later ones through Python.
+    """
+    jitted._clear_cache()
+
+
 def def_checkify(primitive: Primitive, checked: Callable[..., Any]) -> None:
     """Has `checkify` run `checked(*operands, **params)` in place of `primitive`.
 

@@ -3,6 +3,7 @@
 import functools
 import gc
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -111,6 +112,12 @@ def risky(state, at):
 
 @pytest.mark.parametrize("where", ["device", "host"])
 def test_an_automatic_snapshot_outlives_a_failure(where):
+    # A failed callback spoils the later effects of its thread, so it gets one of its own.
+    with ThreadPoolExecutor() as threads:
+        threads.submit(fail_and_restore, where).result()
+
+
+def fail_and_restore(where):
     placed = Format(Layout((1, 0)), NamedSharding(mesh_of(), P("x")))
     state = {"n": 0, "w": jnp.zeros(8), "key": jax.random.key(3)}
     state["laid"] = jax.device_put(np.arange(16.0).reshape(8, 2), placed)
@@ -200,3 +207,18 @@ def test_steps_leave_no_objects_behind():
 
     before, after = objects_after(100), objects_after(2000)
     assert after[0] < before[0] + 100 and after[1] <= before[1]
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_calls_take_the_fast_dispatch_path(stored):
+    by, store = jnp.ones((), int), new_store()
+    step = so.jit(lambda state: add(state, by))  # finding `by` restarts the first call
+
+    def advance():
+        store.run(step) if stored else setattr(store, "_state", step(store.state)[0])
+
+    for _ in range(3):
+        advance()
+    with jax.no_tracing():  # refuses any call that reaches JAX's Python path
+        advance()
+    assert store.state["n"] == 4

@@ -1,9 +1,9 @@
 """Keeping Ctrl-C away from a donation, and letting it through during a compile."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps each call in slow enum lookups
+import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 from stateops import _compat
@@ -55,14 +55,29 @@ def undisguised(fun: Callable[..., Any], *args: Any) -> Any:
             raise raised[0]
 
 
-def interruptible(fun: Callable[[], Any]) -> Any:
-    """Returns `fun()`, run in another thread, where an interrupt leaves it to finish unwatched.
+def interruptible(fun: Callable[[], Any]) -> None:
+    """Runs `fun` in another thread, where an interrupt leaves it to finish unwatched.
 
     Python handles a signal only between its own instructions, and a compile has none.
     """
-    executor = ThreadPoolExecutor(1, "stateops-compile")
-    future = executor.submit(_compat.with_thread_settings(fun))
-    executor.shutdown(wait=False)
-    while not future.done():
-        wait([future], 0.05)  # a signal that lands on another thread doesn't end a wait
-    return future.result()
+    # An executor won't do: interrupted as it starts a worker, it keeps the process from exiting.
+    outcome: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+    run = _compat.with_thread_settings(fun)
+
+    def work() -> None:
+        try:
+            run()
+        except BaseException as error:
+            outcome.put(error)
+        else:
+            outcome.put(None)
+
+    uninterrupted(threading.Thread(target=work, name="stateops-compile").start)
+    while True:
+        try:
+            error = outcome.get(timeout=0.05)  # a signal on another thread doesn't end a wait
+        except queue.Empty:
+            continue
+        if error is None:
+            return
+        raise error

@@ -10,6 +10,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 import jax
 from jax import Array
 
+from stateops import _compat
 from stateops._ownership import live_arrays, unshared
 from stateops._steps import admission, ledger, structure
 from stateops._steps.admission import Signature
@@ -142,7 +143,8 @@ class Step(Generic[State, Args, Output]):
     ) -> tuple[Any, Any]:
         try:
             leaves, growth, output = self._programs[signature](leaves, *args, **kwargs)
-        except Exception as error:
+        except BaseException as error:
+            _compat.reset_dispatch(self._programs[signature])
             if "deleted" not in str(error) and any(leaf.is_deleted() for leaf in leaves):
                 ledger.consume(entry, f"{self._name}, which then failed,")
             raise
