@@ -1,5 +1,7 @@
 """The cost of calling a step."""
 
+import functools
+import timeit
 from collections.abc import Iterator
 from typing import Any
 
@@ -38,18 +40,18 @@ def store() -> Iterator[Row]:
     for count in (1, 100):
         state = {f"leaf{i}": jnp.zeros(16) for i in range(count)}
         kept = so.Store(state)
-
-        def stored(kept: so.Store[Any] = kept) -> None:
-            for _ in range(50):
-                kept.run(step)
-            jax.block_until_ready(kept.state)
-
-        runs = {"Store": stored, "step": Threaded(lambda state: step(state)[0], state, calls=50)}
-        stored()
-        np.testing.assert_array_equal(*map(jax.tree.leaves, (kept.state, runs["step"]())))
-        times = {name: seconds / 50 for name, seconds in race(runs, rounds=60).items()}
-        extra = (times["Store"] - times["step"]) * 1e6
-        yield Row(f"Store.run - step, {count} leaves (us)", extra, 10, detail=show(times))
+        plain = Threaded(lambda state: step(state)[0], state)
+        runs = {"Store": functools.partial(kept.run, step), "step": plain.advance}
+        # A few microseconds in hundreds show only in the differences between neighbouring turns.
+        turns: dict[str, list[float]] = {name: [] for name in runs}
+        for number in range(600):
+            for name, run in list(runs.items())[:: (-1) ** number]:
+                turns[name].append(timeit.timeit(run, number=20) / 20)
+                jax.block_until_ready((kept.state, plain.state))
+        np.testing.assert_array_equal(*map(jax.tree.leaves, (kept.state, plain.state)))
+        extra = np.median(np.subtract(turns["Store"], turns["step"])) * 1e6
+        detail = show({name: np.median(times) for name, times in turns.items()})
+        yield Row(f"Store.run - step, {count}-leaf state (us)", float(extra), 10, detail=detail)
 
     kept, resident = so.Store(jnp.zeros(16), snapshot_every=1000), []
     for steps in (10_000, 100_000):

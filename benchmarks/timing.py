@@ -40,6 +40,9 @@ class Threaded:
     def __init__(self, fun: Callable[[Any], Any], state: Any, calls: int = 1) -> None:
         self.fun, self.state, self.calls = fun, state, calls
 
+    def advance(self) -> None:
+        self.state = self.fun(self.state)
+
     def __call__(self) -> Any:
         for _ in range(self.calls):
             self.state = self.fun(self.state)

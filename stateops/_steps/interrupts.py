@@ -9,25 +9,27 @@ from typing import Any
 from stateops import _compat
 
 
-def _handler() -> Callable[..., Any] | None:
-    """What handles SIGINT, if it could raise here: that takes Python code and the main thread."""
-    handler = _signal.getsignal(_signal.SIGINT)
-    in_main = threading.current_thread() is threading.main_thread()
-    return handler if callable(handler) and in_main else None
+def _replace_handler(new: Callable[..., Any]) -> Callable[..., Any] | None:
+    """Has `new` handle SIGINT, and returns the old handler, unless that couldn't raise here."""
+    if callable(_signal.getsignal(_signal.SIGINT)):
+        try:
+            return _signal.signal(_signal.SIGINT, new)
+        except ValueError:  # not the main thread
+            pass
+    return None
 
 
 def uninterrupted(fun: Callable[..., Any], *args: Any) -> Any:
     """Returns `fun(*args)`. A SIGINT that comes meanwhile reaches its handler afterwards."""
-    if (handler := _handler()) is None:
-        return fun(*args)
-    held: list[Any] = []
-    _signal.signal(_signal.SIGINT, lambda *received: held.append(received))
+    held: dict[int, Any] = {}
+    handler = _replace_handler(held.__setitem__)
     try:
         return fun(*args)
     finally:
-        _signal.signal(_signal.SIGINT, handler)
-        if held:
-            handler(*held[0])
+        if handler:
+            _signal.signal(_signal.SIGINT, handler)
+            if held:
+                handler(*held.popitem())
 
 
 def undisguised(fun: Callable[..., Any], *args: Any) -> Any:
@@ -35,8 +37,7 @@ def undisguised(fun: Callable[..., Any], *args: Any) -> Any:
 
     JAX's caches turn one into a `ValueError`, and a garbage collector's callback drops it.
     """
-    if (handler := _handler()) is None:
-        return fun(*args)
+    handler = _signal.getsignal(_signal.SIGINT)
     raised: list[BaseException] = []
 
     def relay(*received: Any) -> None:
@@ -47,10 +48,10 @@ def undisguised(fun: Callable[..., Any], *args: Any) -> Any:
             raise
 
     try:
-        _signal.signal(_signal.SIGINT, relay)
+        _replace_handler(relay)
         return fun(*args)
     finally:
-        _signal.signal(_signal.SIGINT, handler)
+        _replace_handler(handler)
         if raised:
             raise raised[0]
 

@@ -113,7 +113,10 @@ class Step(Generic[State, Args, Output]):
         self, state: State, /, *args: Args.args, **kwargs: Args.kwargs
     ) -> tuple[State, Output]:
         """Runs the step on `state`, which it consumes."""
-        if not is_eager() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        return self._call(state, args, kwargs, is_eager())
+
+    def _call(self, state: Any, args: Any, kwargs: Any, eager: bool = True) -> tuple[Any, Any]:
+        if not eager or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return self._nested(self._check(state), *args, **kwargs)
         leaves, tree = _flatten(state)
         arguments = _flatten((args, kwargs))[0] if args or kwargs else []
@@ -221,12 +224,12 @@ class Step(Generic[State, Args, Output]):
 
 
 def call_compiled(step: Step[Any, ..., Any], state: Any, args: Any, kwargs: Any) -> Any:
-    """Calls `step`, or raises `NeedsCompile` if it would have to be traced first."""
+    """Calls `step` outside any transformation, or raises `NeedsCompile` if it isn't traced."""
     if step._half_prepared:
         raise NeedsCompile
     token = _compiled_only.set(step)
     try:
-        return step(state, *args, **kwargs)
+        return step._call(state, args, kwargs)
     finally:
         _compiled_only.reset(token)
 

@@ -84,7 +84,7 @@ class Store(Displayed, Generic[State]):
                 except NeedsCompile:
                     pass
                 undisguised(prepare, compiled, self._state, args, kwargs)
-                return uninterrupted(self._advance, _call, compiled, args, kwargs)
+                return uninterrupted(self._advance, Step._call, compiled, args, kwargs)
             except Exception as error:
                 if any(map(_is_lost, jax.tree.leaves(self._state))):
                     error.add_note(self._remedy())
@@ -141,10 +141,6 @@ class Store(Displayed, Generic[State]):
             "The store's state is lost: a step failed while it ran, or an array from store.state "
             f"was donated or deleted. {fix}"
         )
-
-
-def _call(step: Step[Any, ..., Any], state: Any, args: Any, kwargs: Any) -> Any:
-    return step(state, *args, **kwargs)
 
 
 def _as_step(fun: Callable[..., Any]) -> Step[Any, ..., Any]:
