@@ -53,6 +53,19 @@ def memcpy(size: int) -> Run:
     return lambda: np.copyto(target, source)
 
 
+def memcpy_each(workload: Workload, dtype: str) -> Run:
+    """A `memcpy` for each segment. Unlike one large one, these are too short to bypass the cache."""
+    source = workload.source(dtype)
+    target = workload.expected(source)
+    spans = np.stack([workload.n, workload.source_offset, workload.destination_offset], 1).tolist()
+
+    def run() -> None:
+        for n, read, at in spans:
+            target[at : at + n] = source[read : read + n]
+
+    return run
+
+
 def _bounds(name: str, dtype: str) -> tuple[float | None, float | None]:
     """The most that a workload may take, as a multiple of memcpy and of the fastest idiom."""
     if not ON_CPU:
@@ -68,10 +81,10 @@ def ragged() -> Iterator[Row]:
         for name, workload in workloads(BULK_BYTES // itemsize).items():
             size, peers = int(workload.n.sum()) * workload.width * itemsize, idioms(workload)
             copies = {"ours": so.sequence_slice, **peers}
-            times = race(
-                {k: donated(f, workload, dtype) for k, f in copies.items()}
-                | {"memcpy": memcpy(size)}
-            )
+            runs: dict[str, Run] = {k: donated(f, workload, dtype) for k, f in copies.items()}
+            if ON_CPU and name in ("prefill", "pack"):
+                runs["each"] = memcpy_each(workload, dtype)
+            times = race(runs | {"memcpy": memcpy(size)})
             times = {k: seconds / REPEATS for k, seconds in times.items()}
             ours, peer = times["ours"], min(peers, key=times.__getitem__)
             bounds = _bounds(name, dtype)
@@ -79,6 +92,8 @@ def ragged() -> Iterator[Row]:
                 f"{show({k: times[k] for k in ('ours', 'memcpy')})}, {size / ours / 1e9:.1f} GB/s"
             )
             yield Row(f"{name} {dtype} / memcpy", ours / times["memcpy"], bounds[0], detail=detail)
+            if "each" in times:
+                yield Row(f"{name} {dtype} / a memcpy for each segment", ours / times["each"])
             speedups.append(times[peer] / ours)
             detail = show({peer: times[peer]})
             yield Row(f"{name} {dtype} / fastest idiom", 1 / speedups[-1], bounds[1], detail=detail)
