@@ -54,7 +54,7 @@ def memcpy(size: int) -> Run:
 
 
 def memcpy_each(workload: Workload, dtype: str) -> Run:
-    """A `memcpy` for each segment. Unlike one large one, these are too short to bypass the cache."""
+    """A `memcpy` for each segment. Unlike a large one, they are too short to bypass the cache."""
     source = workload.source(dtype)
     target = workload.expected(source)
     spans = np.stack([workload.n, workload.source_offset, workload.destination_offset], 1).tolist()

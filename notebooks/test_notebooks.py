@@ -1,5 +1,6 @@
 """Runs the notebooks, and interrupts a `Store`, in real Jupyter kernels."""
 
+import re
 import time
 from pathlib import Path
 
@@ -18,6 +19,8 @@ def test_it_runs_from_top_to_bottom_and_plots(path):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any("image/png" in output.get("data", ()) for output in outputs)
     assert not [output for output in outputs if output.get("name") == "stderr"]
+    if "hidden_copy" in path.stem:
+        assert re.search(r"In\[1\]:\d+", outputs[0]["data"]["text/plain"])
 
 
 SET_UP = """

@@ -263,3 +263,12 @@ def test_a_transposed_cache_is_listed_apart():
 def test_misuse_is_refused(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize(("rows", "listed"), [(256, True), (4096, False)])
+def test_a_gather_is_a_temporary_unless_it_is_a_batch_of_embeddings(rows, listed):
+    def step(table, ids, w):
+        return table, table[ids] @ w
+
+    report = so.explain(step, jnp.ones((256, 128)), jnp.zeros(rows, int), jnp.ones((128, 128)))
+    assert bool(report.temporaries) == listed

@@ -188,8 +188,9 @@ class _Program:
         }
         for slot, old in self._old.items():
             if old.shape.nbytes >= self._min_bytes:
-                held = self._held[slot].items()
-                paths |= {x: slot.path for x, n in held if 2 * n * x.turns >= old.shape.size}
+                held = self._held[slot]
+                large = (x for x, n in held.items() if 2 * n * x.turns >= old.shape.size)
+                paths |= {x: slot.path for x in large if not _is_lookup(x, held, old)}
         found = [
             Temporary(path, x.op, _bytes([x]), bool(x.loops), self._source([x, *x.users]))
             for x, path in paths.items()
@@ -220,6 +221,12 @@ def _is_plain_copy(value: Value, size: int) -> bool:
     """Whether `value` duplicates a whole leaf, as XLA does to keep an old value from a write."""
     whole = 2 * value.shape.size >= size
     return value.op == "copy" and value.stored and whole and value.shape == value.operands[0].shape
+
+
+def _is_lookup(value: Value, held: Held, table: Value) -> bool:
+    """Whether `value` is more rows gathered from `table` than it has: a batch of embeddings."""
+    trail = follow.reach(value, lambda x: (y for y in follow.sources(x) if y in held))
+    return any(x.op == "gather" and x.shape.size > table.shape.size for x in trail)
 
 
 def _extents(value: Value) -> list[int]:

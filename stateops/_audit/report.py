@@ -3,6 +3,7 @@
 import dataclasses
 import html
 import re
+import sys
 import textwrap
 from typing import Any, NamedTuple
 
@@ -124,8 +125,7 @@ class _Row(NamedTuple):
             byte_size(self.extra_bytes) + " in a loop" * self.in_loop if self.extra_bytes else ""
         )
         size = byte_size(self.nbytes) if self.status else ""
-        source = re.split(r"[\\/]", self.source or "")[-1]
-        return self.status, self.verdict, size, extra, source, self.path
+        return self.status, self.verdict, size, extra, _short(self.source or ""), self.path
 
 
 def _headline(report: Report) -> str:
@@ -180,3 +180,11 @@ def _summed(rows: list[_Row], listed: int, noun: str) -> list[_Row]:
 
 def _leaves(count: int) -> str:
     return "1 leaf" if count == 1 else f"{count:,} leaves"
+
+
+def _short(source: str) -> str:
+    """`file:line` without its folders. A notebook's cell goes by its number, as in a traceback."""
+    file, colon, line = source.rpartition(":")
+    shell = (ipython := sys.modules.get("IPython")) and ipython.get_ipython()
+    cell = shell and shell.compile.format_code_name(file)
+    return (cell[1] if cell else re.split(r"[\\/]", file)[-1]) + colon + line
