@@ -30,9 +30,19 @@ def has_tracer(value: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
+def is_key(x: Any) -> bool:
+    """Whether `x` holds PRNG keys."""
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def is_deleted(x: Any) -> bool:
+    """Whether `x` is an array whose buffer is gone."""
+    return isinstance(x, Array) and not isinstance(x, jax.core.Tracer) and x.is_deleted()
+
+
 def require_alive(x: Array, name: str) -> None:
     """Refuses an array whose buffer is gone."""
-    if not isinstance(x, jax.core.Tracer) and x.is_deleted():
+    if is_deleted(x):
         raise RuntimeError(
             f"{name} has been deleted, most likely by a call that it was donated to. "
             "Use the value which that call returned."
@@ -164,4 +174,5 @@ def conform(value: Any, like: Any, name: str, like_name: str) -> Array:
 
 def nbytes(x: Any) -> int:
     """The size of an array, or of its abstract value, in bytes."""
-    return math.prod(x.shape) * x.dtype.itemsize
+    bits = 8 * x.dtype.itemsize if is_key(x) else jax.dtypes.itemsize_bits(x.dtype)
+    return -(-math.prod(x.shape) * bits // 8)

@@ -1,4 +1,4 @@
-"""Every difference between the supported JAX versions, and the only use of `jax._src`."""
+"""All that branches on the version of JAX, and the only use of `jax._src`."""
 
 import contextlib
 import warnings
@@ -45,6 +45,13 @@ def static_options(fun: Callable[..., Any]) -> dict[str, Any]:
     """The options that give the static arguments of a `jax.jit` function, and none for another."""
     info = getattr(fun, "_jit_info", None)
     return {name: getattr(info, name) for name in ("static_argnums", "static_argnames") if info}
+
+
+def has_shardings(fun: Callable[..., Any]) -> bool:
+    """Whether `fun` is a `jax.jit` function with `in_shardings` or `out_shardings`."""
+    info = getattr(fun, "_jit_info", None)
+    given = (*info.in_shardings_leaves, *info.out_shardings_leaves) if info else ()
+    return any(isinstance(x, jax.sharding.Sharding | jax.P) for x in given)
 
 
 def reset_dispatch(jitted: Any) -> None:

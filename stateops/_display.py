@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import html
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,11 +11,11 @@ import numpy as np
 from jax import Array
 from jax.tree_util import keystr
 
-from stateops._arrays import describe, nbytes
+from stateops._arrays import describe, is_deleted, nbytes
 from stateops._tracing import is_known
 
 # Readable on white and on black. Text takes the notebook's own colour.
-BLUE, RED, GREY = "#3d8bd9", "#d1453b", "#888888"
+BLUE, GREEN, AMBER, RED, GREY = "#3d8bd9", "#3a9a5c", "#c98a12", "#d1453b", "#888888"
 # These classes keep a notebook from typesetting a name that has dollar signs in it.
 VERBATIM = "tex2jax_ignore mathjax_ignore"
 
@@ -92,22 +91,32 @@ class Summary:
         arrays = [x for _, x in self.leaves if _has_size(x)]
         if not arrays:
             return ""
-        alive, total = [x for x in arrays if not _is_deleted(x)], sum(map(nbytes, arrays))
+        alive, total = [x for x in arrays if not is_deleted(x)], sum(map(nbytes, arrays))
         where = _where(max(alive or arrays, key=nbytes))
         if 0 < len(alive) < len(arrays):
             where += f", {len(arrays) - len(alive)} of {len(arrays)} arrays deleted"
         return f"{byte_size(total)}, {where}"
 
 
-def named_leaves(tree: Any) -> list[tuple[str, Any]]:
+def named_leaves(tree: Any, is_leaf: Any = None) -> list[tuple[str, Any]]:
     """Each leaf, after its path."""
-    pairs = jax.tree.leaves_with_path(tree)
+    pairs = jax.tree.leaves_with_path(tree, is_leaf)
     return [(keystr(path, simple=True, separator=".") or "state", x) for path, x in pairs]
+
+
+def gauges_in(tree: Any) -> list[Gauge]:
+    """The gauges of the containers within `tree`, each after its container's path."""
+    return [
+        gauge._replace(name=f"{path}: {gauge.name}")
+        for path, x in named_leaves(tree, lambda x: isinstance(x, Displayed))
+        if isinstance(x, Displayed)
+        for gauge in x._summary().gauges
+    ]
 
 
 def peek(x: Any) -> np.ndarray | None:
     """The values of a small integer array, or `None` if they can't be had cheaply."""
-    readable = isinstance(x, Array | np.ndarray | np.generic) and is_known(x) and not _is_deleted(x)
+    readable = isinstance(x, Array | np.ndarray | np.generic) and is_known(x) and not is_deleted(x)
     if readable and x.size <= _MOST_COUNTS and x.dtype.kind in "iu":
         # The step that made it may have failed. That error belongs to the next real use.
         with contextlib.suppress(RuntimeError, ValueError):
@@ -134,10 +143,6 @@ def _has_size(x: Any) -> bool:
     return is_array(x) and not any(map(jax.export.is_symbolic_dim, x.shape))
 
 
-def _is_deleted(x: Any) -> bool:
-    return isinstance(x, Array) and not isinstance(x, jax.core.Tracer) and x.is_deleted()
-
-
 def _type(x: Any) -> str:
     return describe(x) if is_array(x) else repr(x)
 
@@ -147,12 +152,12 @@ def _bytes(x: Any) -> str:
         return ""
     if not isinstance(x, Array) or isinstance(x, jax.core.Tracer) or x.sharding.is_fully_replicated:
         return byte_size(nbytes(x))
-    each = math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
+    each = nbytes(jax.ShapeDtypeStruct(x.sharding.shard_shape(x.shape), x.dtype))
     return f"{byte_size(nbytes(x))} ({byte_size(each)} per device)"
 
 
 def _where(x: Any) -> str:
-    if _is_deleted(x):
+    if is_deleted(x):
         return "deleted"
     if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
         kind, typed = (

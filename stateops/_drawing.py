@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stateops._display import GREY, RED, VERBATIM
+from stateops._display import AMBER, BLUE, GREEN, GREY, RED, VERBATIM
 from stateops._kernels.segments import MAX_INDEX
 from stateops._ops.segment_checks import Rows, clip, read_indices, saturate
 
-_COLOURS = ("#3d8bd9", "#3a9a5c", "#c98a12", "#9468d8", "#1fa3a3")  # red is for faults
+_COLOURS = (BLUE, GREEN, AMBER, "#9468d8", "#1fa3a3")  # red is for faults
 _DRAWN, _LISTED = 200, 12  # the most segments in the picture, and in the list under it
 # Pixels: the left edge and the width of a strip, the room for an overrun, and the heights.
 _LEFT, _WIDTH, _MARGIN, _STRIP, _LINE = 40, 600, 36, 20, 18

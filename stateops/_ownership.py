@@ -16,7 +16,8 @@ def fresh(x: Array) -> Array:
     if isinstance(x, jax.core.Tracer):
         return x
     with detached():
-        if not x.committed:
+        # A `jit` would give host memory a layout that `device_put` can't move any more.
+        if not x.committed or x.sharding.memory_kind not in (None, "device"):
             return jax.device_put(x, may_alias=False)
         # `device_put` in jax 0.10 mislabels its copy of a custom layout, which is then misread.
         return updater(_copy, (placement_of(x),), donate=False)([x])[0]
@@ -34,7 +35,7 @@ def live_arrays(values: Iterable[Any]) -> list[Array]:
 def addresses(x: Array) -> list[int]:
     """Where the buffers of `x` are. Two `Array` objects can share one."""
     if x.size == 0:
-        return [id(x)]
+        return [0]  # it has no address to tell it from another, and a copy is free
     if x.sharding.num_devices == 1 and x.is_fully_addressable:
         return [x.unsafe_buffer_pointer()]
     return [shard.data.unsafe_buffer_pointer() for shard in x.addressable_shards]

@@ -11,6 +11,7 @@ from jax.experimental.layout import Format, Layout, with_layout_constraint
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
 from stateops import _bits
+from stateops._arrays import is_key
 from stateops._tracing import detached, is_eager
 
 
@@ -55,7 +56,7 @@ def place(x: Array, to: Placement) -> Array:
             if (layout := placement_of(x).layout) and not _is_row_major(layout):
                 # `device_put` in jax 0.10 mislabels a custom layout that it moves.
                 x = jax.device_put(x, Format(Layout(tuple(range(x.ndim))), x.sharding))
-            x = _bits.exactly(functools.partial(_put, sharding=to.sharding))(x)
+            x = _move(x, to.sharding)
         if to.layout is not None and placement_of(x).layout != to.layout:
             return jax.device_put(x, Format(to.layout, to.sharding or x.sharding))
         if to.sharding is not None and to.committed and not x.committed:
@@ -63,11 +64,22 @@ def place(x: Array, to: Placement) -> Array:
     return x
 
 
+def _move(x: Array, sharding: Sharding) -> Array:
+    """`device_put`, bit for bit. A narrow float crosses devices as bits, in their own memory."""
+    kinds = {x.sharding.memory_kind, sharding.memory_kind}
+    if kinds <= {None, "device"} or _bits.carrier(x.dtype) == x.dtype:
+        return _bits.exactly(functools.partial(_put, sharding=sharding))(x)
+    here, there = (s.with_memory_kind("device") for s in (x.sharding, sharding))
+    if here != there:
+        x = _move(jax.device_put(x, here), there)
+    return jax.device_put(x, sharding)
+
+
 def _put(x: Array, sharding: Sharding) -> Array:
     """`device_put`, which spreads over processes neither a key nor a NaN, as unequal to itself."""
     if sharding.is_fully_addressable or not x.is_fully_addressable:
         return jax.device_put(x, sharding)
-    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+    if is_key(x):
         data = _put(jax.random.key_data(x), sharding)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
     if jnp.issubdtype(x.dtype, jnp.complexfloating):

@@ -8,11 +8,10 @@ from types import ModuleType
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import KeyPath, keystr
 
-from stateops._arrays import as_array, describe
+from stateops._arrays import as_array, describe, is_key
 from stateops._buffers.kv_cache import KVCache
 from stateops._buffers.ring import RingBuffer
 from stateops._placement import place, placement_of
@@ -32,7 +31,7 @@ def _to_state_dict(node: Any) -> dict[str, Any]:
         branch = state
         for parent in parents:
             branch = branch.setdefault(parent, {})
-        branch[name] = jax.random.key_data(leaf) if _is_key(leaf) else leaf
+        branch[name] = jax.random.key_data(leaf) if is_key(leaf) else leaf
     return state
 
 
@@ -60,7 +59,7 @@ def _from_state_dict(target: Any, state: Any) -> Any:
 
 def _restored(name: str, like: Any, value: Any) -> jax.Array:
     """A stored `value` as an array that has the type and placement of `like`."""
-    data = jax.eval_shape(jax.random.key_data, like) if _is_key(like) else like
+    data = jax.eval_shape(jax.random.key_data, like) if is_key(like) else like
     value = value if isinstance(value, jax.Array) else np.asarray(value)
     if (value.shape, value.dtype) != (data.shape, data.dtype):
         raise (ValueError if value.shape != data.shape else TypeError)(
@@ -68,7 +67,7 @@ def _restored(name: str, like: Any, value: Any) -> jax.Array:
             f"{describe(data)}. Restore into a target like the one that was saved."
         )
     array = as_array(value, name)
-    if _is_key(like):
+    if is_key(like):
         array = jax.random.wrap_key_data(array, dtype=like.dtype)
     placement = placement_of(like)
     return place(array, placement) if placement.committed else array
@@ -76,10 +75,6 @@ def _restored(name: str, like: Any, value: Any) -> jax.Array:
 
 def _names(path: KeyPath) -> Path:
     return tuple(keystr((key,), simple=True) for key in path)
-
-
-def _is_key(x: Any) -> bool:
-    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def _register_with_flax(serialization: ModuleType) -> None:

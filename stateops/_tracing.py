@@ -25,6 +25,13 @@ def detached() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def broadcasting() -> Iterator[None]:
+    """A decorator for code that broadcasts as NumPy does, though the user forbids it in theirs."""
+    with jax.numpy_rank_promotion("allow"):
+        yield
+
+
 def is_known(x: Any) -> bool:
     """Whether this process can read the value of `x` now."""
     if isinstance(x, jax.core.Tracer):

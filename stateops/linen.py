@@ -43,7 +43,8 @@ class CachedAttention(nn.Module):
         rotary: `rotary(x, positions)`, applied to the queries and keys. `x` is
             `[batch..., length, heads, head_dim]` and `positions` is `[batch..., length]`.
         decode: Whether to keep keys and values, as the `KVCache` `"kv"` of collection `"cache"`.
-        capacity: The most tokens that the cache holds for each row. Needed with `decode`.
+        capacity: The most tokens for each row in a cache that the layer creates. Needed with
+            `decode`. A cache that it is given keeps its own.
     """
 
     num_heads: int

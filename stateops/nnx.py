@@ -145,9 +145,9 @@ class CachedAttention(nnx.Module):
                 "decode=True needs a cache. Call init_cache(slots) on the layer, or make one for "
                 "every layer with nnx.view(model, decode=True, batch_size=slots)."
             )
-        cache, y = self.with_cache(self.kv.get_value(), x, n)
+        cache, y = attention.cached(self.kv.get_value(), *self._project(x), n, self.rotary)
         self.kv.set_value(cache)
-        return y
+        return self.out(y)
 
     def with_cache(
         self, cache: KVCache, x: Array, n: Any = None, *, layer: Any = None
@@ -190,7 +190,7 @@ def as_step(fun: Any = None, /, **options: Any) -> Any:
 
     `state` is a module or a tuple of them, such as `(model, optimizer)`. A call donates the arrays
     of their Variables, puts the new ones in the same Variables, and returns the same modules.
-    Shared Variables stay shared, and any change made to the modules between calls is seen. Unlike
+    Shared Variables stay shared, and attributes set on the modules between calls are seen. Unlike
     under `nnx.jit`, `fun` may change nothing in them but the values of Variables.
 
     Args:

@@ -12,6 +12,8 @@ from jax.test_util import check_grads
 
 import stateops as so
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 FORMS = pytest.mark.parametrize("assign", [so.assign, so.assign_inplace])
 
 
@@ -147,3 +149,13 @@ def test_under_control_flow_and_vmap(assign):
         return lax.while_loop(lambda x: x < 10, double, x)
 
     assert jax.vmap(run)(jnp.array([1.0, 3.0])).tolist() == [16, 24]
+
+
+@pytest.mark.parametrize("spec", [P("x"), P()])
+def test_narrow_floats_move_between_memories(spec):
+    values, rows = noise((8, 4), "bfloat16"), NamedSharding(mesh_of(), P("x"))
+    host = NamedSharding(mesh_of(), spec, memory_kind="pinned_host")
+    there = so.tensor_remap(jax.device_put(values, rows), host)
+    back = so.assign(jnp.zeros_like(values, device=rows), there)
+    assert (there.sharding, back.sharding) == (host, rows)
+    assert_bits(back, values)

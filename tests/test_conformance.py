@@ -12,6 +12,8 @@ from fitted import moves
 
 import stateops as so
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 ERRORS = {
     **dict.fromkeys(["shape", "index_shape", "count", "bad_id"], ValueError),
     "dtype": TypeError,

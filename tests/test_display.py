@@ -184,3 +184,13 @@ def test_extreme_drawings():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call(so.draw_sequence_slice)
+
+
+def test_a_store_shows_how_full_its_containers_are():
+    rows = table(so.Store({"kv": cache(), "replay": ring()}))
+    assert ["kv: slot 1", "1 of 4"] in rows and ["replay: rows", "2 of 8"] in rows
+
+
+def test_one_slot_of_a_stacked_cache_shows_its_leaves():
+    stacked = cache([[1, 1]], [[0, 0]], layers=2)
+    assert "stored_k: float32[2, 2, 4, 8]" in repr(jax.tree.map(lambda x: x[0], stacked))

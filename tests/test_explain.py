@@ -272,3 +272,10 @@ def test_a_gather_is_a_temporary_unless_it_is_a_batch_of_embeddings(rows, listed
 
     report = so.explain(step, jnp.ones((256, 128)), jnp.zeros(rows, int), jnp.ones((128, 128)))
     assert bool(report.temporaries) == listed
+
+
+def test_a_shift_by_scatter_is_no_rewrite():
+    def step(x, row):
+        return jnp.insert(x, 0, row, 0)[:-1], None
+
+    assert so.explain(step, jnp.ones((1024, 64)), jnp.ones(64)).leaves[0].verdict == "rewritten"

@@ -15,6 +15,8 @@ from traps import TRAPS
 
 import stateops as so
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 FIXTURES = sorted((Path(__file__).parent / "fixtures" / "hlo").glob("*.txt"))
 BUFFER, ROW = (ShapeDtypeStruct(shape, jnp.float32) for shape in ((1024, 128), (128,)))
 

@@ -11,6 +11,8 @@ from jax import lax
 
 import stateops as so
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 VECTOR = np.zeros(4, np.int32)
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import gc
+import typing
 import weakref
 
 import chex
@@ -378,3 +379,28 @@ def test_a_leaf_stays_in_its_memory():
     step = so.jit(lambda state: (state | {"n": state["n"] + 1}, None))
     state, _ = step({"kept": jax.device_put(jnp.ones(4), host), "n": 0})
     assert step(state)[0]["kept"].sharding.memory_kind == "pinned_host"
+
+
+@pytest.mark.parametrize(
+    ("leaf", "view"),
+    [(np.zeros((0, 3), "f"), lambda x: x), (np.ones(2, "uint32"), jax.random.wrap_key_data)],
+    ids=["empty", "key data"],
+)
+def test_a_leaf_that_is_an_argument_in_disguise(leaf, view):
+    step, state = so.jit(lambda state, x: (state + 1, x)), jnp.array(leaf)
+    for _ in range(3):
+        argument = view(state)
+        state, _ = step(state, argument)
+        assert not argument.is_deleted()
+    np.testing.assert_array_equal(state, leaf + 3)
+
+
+def test_as_a_method_self_is_the_state():
+    class Counter(typing.NamedTuple):
+        n: int
+
+        @so.jit
+        def add(self, by=1):
+            return Counter(self.n + by), None
+
+    assert Counter(1).add(5)[0].n == Counter.add(Counter(5))[0].n == 6

@@ -20,6 +20,8 @@ from stateops._kernels import mosaic_gpu, mosaic_tpu, triton
 from stateops._kernels.segments import Segments
 from stateops._ops.segment_checks import clip
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 needs_gpu_interpreter = pytest.mark.skipif(
     not hasattr(plgpu, "InterpretGPUParams"), reason="this jax has no Mosaic GPU interpreter"
 )

@@ -13,6 +13,8 @@ from jax import P
 import stateops as so
 from stateops.linen import CachedAttention, as_step, buffer, map_caches
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 KEY, X = jax.random.key(0), normal(3, 10, 8)
 SIZES = {"num_heads": 4, "qkv_features": 16, "bias_init": nn.initializers.normal(1.0)}
 close = functools.partial(np.testing.assert_allclose, atol=2e-5, rtol=1e-5, equal_nan=False)

@@ -10,6 +10,8 @@ from helpers import normal
 import stateops as so
 from stateops.nnx import CachedAttention, as_step, update_caches
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 X = normal(3, 6, 8)
 close = functools.partial(np.testing.assert_allclose, atol=2e-5, rtol=1e-5, equal_nan=False)
 
@@ -116,3 +118,21 @@ def test_bad_input_is_refused():
         layer(X, positions=np.arange(6))
     with pytest.raises(TypeError, match="must return the next KVCache"):
         update_caches(lambda cache: None, layer)
+
+
+def test_it_decodes_and_differentiates_with_rank_promotion_forbidden():
+    layer = CachedAttention(2, 4, use_bias=False, capacity=64, rngs=nnx.Rngs(0))
+    x, n = jnp.arange(24.0).reshape(2, 3, 4) / 24, np.array([1, 3])
+    cache = so.KVCache.create(2, 64, 2, 2)
+    with jax.numpy_rank_promotion("raise"):
+        plain = jax.jit(jax.grad(lambda x: layer(x, n).sum()))(x)
+        cached = jax.jit(jax.grad(lambda x: layer.with_cache(cache, x, n)[1].sum()))(x)
+        cache = layer.with_cache(cache, x, n)[0].copy_slot(1, 0)
+        assert cache.mask(3).sum() == 12 and cache.k.shape == (2, 64, 2, 2)
+    np.testing.assert_allclose(cached, plain, atol=1e-5)
+
+
+def test_a_decoding_layer_tabulates():
+    layer = CachedAttention(2, 4, decode=True, capacity=8, rngs=nnx.Rngs(0))
+    layer.init_cache(2)
+    assert "CachedAttention" in nnx.tabulate(layer, jnp.ones((2, 1, 4)))

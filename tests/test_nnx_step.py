@@ -14,6 +14,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 import stateops as so
 from stateops.nnx import as_step
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 class Tied(nnx.Module):
     def __init__(self, width=4):
@@ -252,3 +254,11 @@ def test_explain_judges_a_step_by_the_paths_in_its_modules():
     m = nnx.Dict({name: nnx.Variable(jnp.ones(1 << 16)) for name in "ab"})
     assert not so.explain(strict=True)(swap, m).ok
     assert swap.lower(m).compile().memory_analysis().alias_size_in_bytes == 2 << 18
+
+
+def test_in_shardings_names_the_array_that_it_cannot_place():
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    model.table = jnp.ones(2)
+    step = as_step(lambda model: model.table, in_shardings=(model.table.sharding,))
+    with pytest.raises(ValueError, match=r"state\.table"):
+        step(model)

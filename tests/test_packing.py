@@ -149,3 +149,9 @@ X = np.zeros((2, 3), "f")
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_drop_takes_a_negative_length_as_empty_known_or_not():
+    pack = functools.partial(so.pack, jnp.arange(1, 5).reshape(2, 2), size=3, mode="drop")
+    for run in (pack, jax.jit(pack)):
+        assert run(np.array([-1, 2])).tolist() == [3, 4, 0]

@@ -7,6 +7,8 @@ from helpers import assert_bits, normal, reference, reference_vjp
 
 import stateops as so
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 # Source rows 1 and 2 are read more than once, and the last segment overruns both arrays.
 SHARED = np.array([3, 2, 0, 1, 9]), np.array([0, 1, 2, 2, 4]), np.array([0, 4, 1, 3, 7])
 

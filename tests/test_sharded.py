@@ -12,6 +12,8 @@ from jax.sharding import PartitionSpec as P
 
 import stateops as so
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 @pytest.mark.parametrize("explicit", [False, True])
 def test_a_checked_gradient(explicit):

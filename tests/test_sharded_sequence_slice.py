@@ -14,6 +14,8 @@ from jax.sharding import PartitionSpec as P
 
 import stateops as so
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 # On 4 or 8 shards of 32 rows, these cross one edge, several, and none. Source rows are shared.
 SEGMENTS = np.array([5, 14, 0, 2]), np.array([0, 2, 9, 3]), np.array([6, 13, 1, 30])
 ALL = ("x", "y")

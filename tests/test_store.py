@@ -1,7 +1,10 @@
 """`Store`: what it owns, and what survives an error."""
 
+import dataclasses
 import functools
 import gc
+import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,12 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from helpers import mesh_of, pointers
+from helpers import assert_bits, mesh_of, noise, pointers
 from jax.experimental.layout import Format, Layout
+from jax.extend.core import get_opaque_trace_state
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import stateops as so
+import stateops.nnx
 
 
 def add(state, by=1):
@@ -120,6 +125,7 @@ def test_an_automatic_snapshot_outlives_a_failure(where):
 def fail_and_restore(where):
     placed = Format(Layout((1, 0)), NamedSharding(mesh_of(), P("x")))
     state = {"n": 0, "w": jnp.zeros(8), "key": jax.random.key(3)}
+    state["narrow"] = noise((8,), "bfloat16")
     state["laid"] = jax.device_put(np.arange(16.0).reshape(8, 2), placed)
     store = so.Store(state, snapshot_every=3, snapshot_on=where)
     for at in range(5):
@@ -135,6 +141,7 @@ def fail_and_restore(where):
     assert store.state["laid"].format == state["laid"].format
     np.testing.assert_array_equal(store.state["laid"], state["laid"])
     assert store.state["key"] == state["key"]
+    assert_bits(store.state["narrow"], state["narrow"])
     store.run(risky, 7)
     assert store.state["w"].sum() == 4
 
@@ -180,20 +187,20 @@ def test_bad_states_and_options_are_refused():
 
 
 def test_threads_lose_no_update():
-    store, seen = new_store(snapshot_every=50), []
+    store, seen, sound = new_store(snapshot_every=50), [], []
 
     def work():
         for _ in range(200):
             seen.append(int(store.run(add)))
             snapshot = store.snapshot()
-            assert snapshot["n"] == snapshot["w"][0]
+            sound.append(snapshot["n"] == snapshot["w"][0] and "deleted" not in repr(store))
 
     threads = [threading.Thread(target=work) for _ in range(4)]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
-    assert sorted(seen) == list(range(800))
+    assert sorted(seen) == list(range(800)) and all(sound)
 
 
 def test_steps_leave_no_objects_behind():
@@ -222,3 +229,82 @@ def test_calls_take_the_fast_dispatch_path(stored):
     with jax.no_tracing():  # refuses any call that reaches JAX's Python path
         advance()
     assert store.state["n"] == 4
+
+
+def test_an_interrupt_as_any_trace_ends_leaves_the_thread_outside_it():
+    def interrupted_at(exit_number):
+        store, step, exits = so.Store(0), so.jit(lambda n: (n + 1, None)), iter(range(1000))
+
+        def profile(frame, event, _):
+            name = frame.f_code.co_qualname
+            ending = event == "call" and name == "SetCurrentTraceContextManager.__exit__"
+            if ending and get_opaque_trace_state() != outside and next(exits) == exit_number:
+                signal.raise_signal(signal.SIGINT)
+
+        sys.setprofile(profile)
+        try:
+            store.run(step)
+        except KeyboardInterrupt:
+            store.run(step)
+            assert store.snapshot() == 1
+            return True
+        finally:
+            sys.setprofile(None)
+        return False
+
+    outside, count = get_opaque_trace_state(), 0
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        while interrupted_at(count):
+            count += 1
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert count > 1
+
+
+def test_an_uncompiled_step_shares_nothing_with_the_store():
+    store, kept = new_store(), jnp.ones(4)
+    with jax.disable_jit():
+        output = store.run(lambda state: (state | {"w": kept}, state["n"]))
+    store.run(add)
+    assert (kept[0], output) == (1, 0)
+
+
+def test_an_unhashable_step_is_compiled_once(compiles):
+    @dataclasses.dataclass
+    class Adder:
+        def __call__(self, state):
+            return add(state)
+
+    store, adder = new_store(), Adder()
+    assert [store.run(adder) for _ in range(3)] == [0, 1, 2]
+    assert compiles.count("jit(__call__)") == 1
+
+
+def test_an_nnx_step_keeps_its_static_arguments():
+    @stateops.nnx.as_step(static_argnames="word")
+    def count(module, word):
+        module["n"][...] += len(word)
+
+    store = so.Store(nnx.Dict(n=nnx.Variable(jnp.int32(0))))
+    store.run(count, word="abc")
+    assert store.state["n"][...] == 3
+
+
+def test_looking_for_a_nan_keeps_the_state():
+    store, step = so.Store(jnp.ones(4)), so.jit(lambda x, by: (x * by / by, None))
+    store.run(step, 1.0)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+        store.run(step, 0.0)
+    assert store.state.tolist() == [1] * 4
+
+
+def test_no_sharding_is_lost_silently():
+    rows = NamedSharding(mesh_of(), P("x"))
+    store = so.Store({"n": 0, "w": jnp.zeros(4, device=rows)})
+    with pytest.raises(TypeError, match=r"stateops\.jit"):
+        store.run(jax.jit(add, out_shardings=({"n": None, "w": rows}, None)))
+    saved = jax.device_get(store.snapshot())
+    store.state["w"].delete()
+    store.restore(saved)
+    assert store.state["w"].sharding == rows and store.run(add) == 0

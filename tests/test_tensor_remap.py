@@ -10,6 +10,8 @@ from jax.test_util import check_grads
 
 import stateops as so
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 MODES = ["fwd", "fwd_bwd", "fwd_bwd_reverse"]
 COLUMNS = Layout((1, 0))
 

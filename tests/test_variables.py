@@ -12,6 +12,8 @@ from jax.test_util import check_grads
 
 import stateops as so
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 IDS = st.sampled_from([0, 1, -5, 2**40, "1", "a/w"])
 
 

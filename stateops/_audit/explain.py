@@ -3,7 +3,6 @@
 import functools
 import inspect
 import itertools
-import math
 import warnings
 from collections.abc import Callable
 from typing import Any, overload
@@ -12,7 +11,7 @@ import jax
 import numpy as np
 from jax.tree_util import KeyPath, keystr
 
-from stateops._arrays import describe
+from stateops._arrays import describe, nbytes
 from stateops._audit.judge import Slot, judge
 from stateops._audit.report import Report
 from stateops._steps.jit import Step, jit
@@ -142,9 +141,7 @@ def read(step: Any, args: Any, kwargs: Any) -> tuple[str, str, list[Slot], tuple
         after = None if place is None else results[place]
         types = (None if x is None else describe(x) for x in (before, after))
         donated = before is not None and before.donated
-        return Slot(
-            f"state{keystr(path)}", _nbytes(before or after), donated, number, place, *types
-        )
+        return Slot(f"state{keystr(path)}", nbytes(before or after), donated, number, place, *types)
 
     slots = [slot(path, number) for path, number in zip(inputs, numbers[skipped:], strict=False)]
     slots += [slot(path, None) for path in places if path not in inputs]
@@ -211,10 +208,3 @@ def _find_state(name: str, inputs: dict[KeyPath, Any], result: Any) -> dict[KeyP
             "function with functools.partial."
         )
     return candidates[max(candidates, key=likeness)] if candidates else {}
-
-
-def _nbytes(x: Any) -> int:
-    bits = (
-        jax.dtypes.itemsize_bits(x.dtype) if isinstance(x.dtype, np.dtype) else 8 * x.dtype.itemsize
-    )
-    return -(-math.prod(x.shape) * bits // 8)

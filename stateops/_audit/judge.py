@@ -261,6 +261,8 @@ def _rewrites(
     found = [x.loops for x in ends if x not in held and x.op not in blank]
     for write in (x for x in trail if x.op in ("dynamic-update-slice", "scatter")):
         _, update = follow.sources(write)
+        if 2 * held.get(update, 0) > size and not write.loops and write.operands[0] not in held:
+            return []  # whatever it lands on, most of that is overwritten by old values
         new = update.shape.size - held.get(update, 0)
         if 2 * new * write.turns > size:
             found.append(write.loops if 2 * new > size else ())

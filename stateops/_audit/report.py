@@ -8,13 +8,13 @@ import textwrap
 from typing import Any, NamedTuple
 
 from stateops._audit.findings import Leaf, Temporary
-from stateops._display import VERBATIM, byte_size
+from stateops._display import AMBER, GREEN, GREY, RED, VERBATIM, byte_size
 
 _HEALTHY = ("in place", "unchanged")
 _LISTED = 4  # like rows beyond this many are summed up
 _HEADINGS = ("verdict", "size", "extra per call", "source", "leaf")
 _TEMPORARIES = "Large temporaries, which fail nothing:"
-_COLOURS = {"FAIL": "#d1453b", "note": "#c98a12", "ok": "#3a9a5c", "": "#888"}
+_COLOURS = {"FAIL": RED, "note": AMBER, "ok": GREEN, "": GREY}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -12,7 +12,7 @@ from jax.experimental import checkify
 
 from stateops._arrays import as_array, has_tracer, kind_of, on_host
 from stateops._kernels.segments import MAX_INDEX
-from stateops._ops.report import report
+from stateops._ops.runtime_checks import report
 from stateops._ops.segment_checks import saturate
 from stateops._tracing import is_known
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from stateops._kernels.case import target_of
+from stateops._tracing import broadcasting
 
 # The keys to read at once. A CPU wants them in its cache; elsewhere a turn of a loop is dear.
 _CPU_BLOCK_BYTES = 2 << 20
@@ -25,6 +26,7 @@ class Window(NamedTuple):
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@broadcasting()
 def attention(capacity: int, q: Array, k: Array, v: Array, window: Window) -> Array:
     """The attention of each query to its part of `window`, computed in the dtype of `q`.
 
@@ -80,11 +82,13 @@ def _weighted(scores: Array, v: Array) -> Array:
     return jnp.einsum("shqr,shrd->shqd", jax.nn.softmax(scores), v)
 
 
+@broadcasting()
 def _at_once(capacity: int, q: Array, k: Array, v: Array, window: Window) -> Array:
     k, v = (_read(x, window, 0, capacity, q.dtype) for x in (k, v))
     return _weighted(_scores(q, k, jnp.arange(capacity) <= window.last), v)
 
 
+@broadcasting()
 def _by_blocks(
     capacity: int, block: int, longest: Any, q: Array, k: Array, v: Array, window: Window
 ) -> Array:

@@ -16,7 +16,7 @@ from stateops._buffers.arguments import check_mode, integers, read, static_size
 from stateops._buffers.rows import placed_zeros, read_sharding
 from stateops._display import Displayed, Gauge, Summary, is_array, named_leaves, peek
 from stateops._kernels.segments import MAX_INDEX
-from stateops._tracing import is_known
+from stateops._tracing import broadcasting, is_known
 
 
 @jax.tree_util.register_dataclass
@@ -224,7 +224,7 @@ class KVCache(Displayed):
         """Returns the cache as if only the first `lengths[i]` rows had been appended to slot `i`.
 
         Dropped rows count: they are the end of the sequence, and the first to go. To take back `r`
-        rows, pass `cache.lengths + cache.dropped - r`. A shorter slot stays as it is.
+        rows, pass `jnp.maximum(cache.lengths + cache.dropped - r, 0)`. A shorter slot stays.
 
         Args:
             lengths: For each slot, or for all. A stacked cache also takes `[slots, layers]`.
@@ -238,6 +238,8 @@ class KVCache(Displayed):
     def copy_slot(self, source: Any, to: Any) -> Self:
         """Returns the cache with the sequence in slot `source` also in the slots `to`.
 
+        It reads the source through a temporary of one slot, so its cost follows the capacity.
+
         Args:
             source: The index of a slot. A traced one that is out of range copies nothing.
             to: An index, a vector of them, or a boolean for each slot.
@@ -248,9 +250,8 @@ class KVCache(Displayed):
 
     def _summary(self) -> Summary:
         leaves = named_leaves(self)
-        if not (
-            len(leaves) == 4 and all(is_array(x) for _, x in leaves) and self.stored_k.ndim > 3
-        ):
+        arrays = len(leaves) == 4 and all(is_array(x) for _, x in leaves)
+        if not arrays or min(self.stored_k.ndim - 3, self.lengths.ndim) <= bool(self.layers):
             return Summary("KVCache", leaves)
         names = ["slots", "capacity", "heads", "head_dim", "dtype", *["layers"] * bool(self.layers)]
         facts, gauges = {name: getattr(self, name) for name in names}, []
@@ -268,18 +269,19 @@ class KVCache(Displayed):
         return Summary("KVCache", leaves, facts, gauges, inline=0)
 
     def _view(self, stored: Array) -> Array:
+        @broadcasting()
         def view(lengths: Array, x: Array) -> Array:
             held = jnp.arange(self.capacity) < lengths[..., None]
             return jnp.where(
                 held[..., None, None], jnp.moveaxis(x, -4 if self.layers else -3, -2), 0
             )
 
+        require_alive(stored, "The KVCache")
         return _bits.exactly(view, self.lengths)(stored)
 
     def _check(self) -> None:
         for name in ("stored_k", "stored_v", "lengths", "dropped"):
-            if isinstance(leaf := getattr(self, name), Array):
-                require_alive(leaf, f"The KVCache's {name}")
+            require_alive(getattr(self, name), f"The KVCache's {name}")
         if self.lengths.ndim != (2 if self.layers else 1):
             raise ValueError(
                 f"This KVCache has extra leading axes: its lengths are {describe(self.lengths)}. "

@@ -21,10 +21,10 @@ from stateops import _bits
 from stateops._buffers.attention import Window, attention
 from stateops._buffers.rows import replicated, row_sharding
 from stateops._kernels.segments import MAX_INDEX
-from stateops._ops.report import report
+from stateops._ops.runtime_checks import report
 from stateops._ops.sequence_slice import sequence_slice
 from stateops._placement import Placement, place
-from stateops._tracing import mesh_of, vary_like
+from stateops._tracing import broadcasting, mesh_of, vary_like
 
 if TYPE_CHECKING:
     from stateops._buffers.kv_cache import KVCache
@@ -132,6 +132,7 @@ def _queries(cache: KVCache, n: Array, layer: Array, count: int) -> tuple[Array,
 
 
 @functools.partial(jax.jit, static_argnames="count")
+@broadcasting()
 def mask(cache: KVCache, n: Array, layer: Array, count: int) -> Array:
     """Which rows each of `count` queries sees."""
     position, _, held = _queries(cache, n, layer, count)
@@ -139,6 +140,7 @@ def mask(cache: KVCache, n: Array, layer: Array, count: int) -> Array:
 
 
 @jax.jit
+@broadcasting()
 def attend(cache: KVCache, q: Array, n: Array, layer: Array, scale: Any) -> Array:
     """Attention for the last `n[i]` rows of each slot."""
     slots, count, q_heads, head_dim = q.shape
@@ -189,6 +191,7 @@ def truncate(cache: KVCache, lengths: Array) -> Any:
 
 
 @jax.jit
+@broadcasting()
 def copy_slot(cache: KVCache, source: Array, to: Array) -> Any:
     """Copies the sequence in `source` to the slots `to`."""
     is_source = _per_slot(jnp.arange(cache.slots) == source, cache)

@@ -12,10 +12,11 @@ from jax.experimental import checkify
 from jax.tree_util import keystr
 
 from stateops._arrays import as_array, describe, is_numbers
-from stateops._buffers.arguments import check_mode, integers, static_size
+from stateops._buffers.arguments import check_mode, integers, read, static_size
 from stateops._buffers.rows import copy_rows, replicated, zero_rows
 from stateops._kernels.segments import MAX_INDEX
-from stateops._ops.report import report
+from stateops._ops.runtime_checks import report
+from stateops._ops.segment_checks import saturate
 from stateops._tracing import vary_like
 
 _DROP = 'or pass mode="drop" to leave such rows out.'
@@ -78,10 +79,12 @@ def packed_map(
     Only one batch is ever padded, so memory follows `batch_size`. This is PopART's
     `packedDataBlock`. As with `lax.map`, a last, smaller batch gets a call of its own, and a
     gradient keeps each batch's intermediate values unless `fn` is under `jax.checkpoint`.
+    Like it too, it compiles on every call unless it is under `jit`.
 
     Args:
         fn: Takes zero-padded sequences, `[b, max_length, ...]`, and their int32 lengths, `[b]`.
             Returns an array `[b, max_length, ...]` or a pytree of them, whose padding is ignored.
+            It is traced, so it must be pure: a Flax module goes in as `module.apply`.
         packed: An array `[size, ...]`, or a pytree of them.
         lengths: `[B]` integers.
         max_length: The number of rows for each padded sequence.
@@ -163,6 +166,9 @@ def _read_arrays(tree: Any, name: str, needs: str, axes: int) -> tuple[Any, tupl
 
 def _read_lengths(lengths: Any, size: int, max_length: int, mode: str | None) -> Any:
     check_mode(mode)
+    lengths, kind = read(lengths, "lengths")
+    if mode == "drop" and kind is int:
+        lengths = saturate(lengths).clip(0)
     lengths = integers(lengths, "lengths", None, MAX_INDEX, "it counts rows")
     if lengths.ndim != 1:
         raise ValueError(f"lengths must be a vector; got shape {lengths.shape}.")

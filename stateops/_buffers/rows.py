@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
+from stateops._arrays import is_key
 from stateops._ops.sequence_slice import sequence_slice
 from stateops._placement import Placement, named, place
 from stateops._tracing import is_eager
@@ -43,7 +44,7 @@ def placed_zeros(shape: tuple[int, ...], dtype: Any, sharding: NamedSharding | N
 
 def numbers(x: Array) -> Array:
     """`x`, or its key data if it holds PRNG keys."""
-    return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+    return jax.random.key_data(x) if is_key(x) else x
 
 
 def copy_rows(source: Any, destination: Any, *segments: Any) -> Any:

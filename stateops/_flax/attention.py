@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 from stateops._arrays import describe
 from stateops._buffers.arguments import integers, static_size
 from stateops._buffers.kv_cache import KVCache
+from stateops._tracing import broadcasting
 
 Rotary = Callable[[Array, Array], Array]
 
@@ -55,6 +56,7 @@ def refuse_in_decode(mask: Any, positions: Any) -> None:
         )
 
 
+@broadcasting()
 def uncached(
     q: Array, k: Array, v: Array, n: Any, rotary: Rotary | None, mask: Any, positions: Any
 ) -> Array:
@@ -85,6 +87,7 @@ def uncached(
     return y if n is None else jnp.where(real, y, 0)
 
 
+@broadcasting()
 def cached(
     cache: KVCache, q: Array, k: Array, v: Array, n: Any, rotary: Rotary | None, layer: Any = None
 ) -> tuple[KVCache, Array]:

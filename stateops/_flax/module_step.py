@@ -11,11 +11,10 @@ from flax import nnx
 from jax.tree_util import keystr
 
 from stateops._flax.graph import Graph, Values
-from stateops._steps.jit import Step, jit
+from stateops._steps.jit import Step, flatten, jit, name_of
 from stateops._tracing import is_eager
 
 _CONSTANTS = "_module_arrays"  # the keyword that carries arrays which aren't in Variables
-_flatten = jax.tree_util.default_registry.flatten  # `jax.tree.flatten`, less two Python calls
 
 
 def _is_variable(x: Any) -> bool:
@@ -32,11 +31,13 @@ class ModuleStep:
                 f"`lambda model, x: model(x)`; got a {type(fun).__name__}."
             )
         functools.update_wrapper(self, fun, updated=())
-        self.__name__ = getattr(getattr(fun, "func", fun), "__name__", type(fun).__name__)
+        self.__name__ = name_of(fun)
         self._fun, self._options = fun, options
         self._steps: dict[int, Step[Any, ..., Any]] = {}  # by the number of modules
         # By the ids of the modules, for as long as all of them live.
         self._graphs: dict[Any, tuple[Graph, list[Any]]] = {}
+
+    __get__ = Step.__get__
 
     def __repr__(self) -> str:
         return f"stateops.nnx.as_step({self.__name__})"
@@ -69,7 +70,7 @@ class ModuleStep:
         if graph is None or not graph.is_current():
             graph = self._survey(state, key)
         ids = graph.ids
-        for x in _flatten((*args, *kwargs.values()), lambda x: id(x) in ids)[0]:
+        for x in flatten((*args, *kwargs.values()), lambda x: id(x) in ids)[0]:
             if id(x) in ids:
                 name = graph.layout.names[list(map(id, graph.variables)).index(id(x))]
                 raise ValueError(
@@ -78,6 +79,11 @@ class ModuleStep:
                 )
         if len(modules) not in self._steps:
             self._steps[len(modules)] = jit(self._pure(len(modules)), **self._options)
+        if graph.constants and self._options.get("in_shardings") is not None:
+            raise ValueError(
+                f"in_shardings can't place state{next(iter(graph.constants))}, an array that isn't "
+                "in a Variable. Leave the option out: a step keeps the shardings that it is given."
+            )
         if graph.constants:
             kwargs = kwargs | {_CONSTANTS: list(graph.constants.values())}
         return graph, self._steps[len(modules)], kwargs

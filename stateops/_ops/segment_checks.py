@@ -11,7 +11,7 @@ from jax.experimental import checkify
 
 from stateops._arrays import as_array, describe, has_tracer, kind_of, on_host
 from stateops._kernels.segments import MAX_INDEX, Segments
-from stateops._ops.report import insist, report
+from stateops._ops.runtime_checks import insist, report
 from stateops._tracing import is_known
 
 # The rows of the source and of the destination.

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from stateops import _bits
 from stateops._arrays import as_array, conform, describe, require_alive
 from stateops._ops.assign import overwrite
-from stateops._ops.report import report
+from stateops._ops.runtime_checks import report
 from stateops._ownership import fresh
 from stateops._resources import Resources, as_id, replaced
 from stateops._tracing import is_eager

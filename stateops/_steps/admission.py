@@ -13,7 +13,7 @@ from jax.experimental.layout import Format, Layout
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jax.tree_util import PyTreeDef, keystr
 
-from stateops._arrays import as_array
+from stateops._arrays import as_array, is_key
 from stateops._ownership import addresses, live_arrays
 from stateops._placement import Placement, named, place, placement_of
 
@@ -24,7 +24,7 @@ class Signature:
 
     tree: PyTreeDef
     placements: tuple[Placement, ...]
-    # None for a PRNG key, whose buffer `key_data` shows in another shape.
+    # None where a shape tells nothing: a PRNG key and its `key_data` are one buffer in two shapes.
     shapes: tuple[tuple[int, ...] | None, ...]
 
     def shares(self, leaves: list[Array], others: list[Any]) -> bool:
@@ -35,7 +35,7 @@ class Signature:
             return False
         suspects = [leaves[i] for shape in {*shapes, None} for i in groups.get(shape, ())]
         taken = {address for x in live_arrays(others) for address in addresses(x)}
-        if self._on_one_device:
+        if self._on_one_device and all(x.size for x in others if isinstance(x, Array)):
             return not taken.isdisjoint([x.unsafe_buffer_pointer() for x in suspects])
         return any(not taken.isdisjoint(addresses(x)) for x in suspects)
 
@@ -56,12 +56,12 @@ _signatures: weakref.WeakValueDictionary[Any, Signature] = weakref.WeakValueDict
 
 def _signature_of(tree: PyTreeDef, leaves: list[Any], placements: list[Placement]) -> Signature:
     """The signature of a flattened state."""
-    shapes = tuple(x.shape if isinstance(x.dtype, np.dtype) else None for x in leaves)
+    shapes = tuple(None if is_key(x) or x.dtype == np.uint32 else x.shape for x in leaves)
     key = tree, tuple(placements), shapes
     return _signatures.setdefault(key, Signature(*key))
 
 
-def strong(state: Any) -> Any:
+def strong(state: Any, name: str = "state") -> Any:
     """`state` with strongly typed arrays in place of numbers, NumPy arrays and weak types."""
 
     def convert(path: Any, leaf: Any) -> Any:
@@ -69,7 +69,7 @@ def strong(state: Any) -> Any:
             return leaf.update(weak_type=False)
         if isinstance(leaf, Array) and not jax.typeof(leaf).weak_type:
             return leaf
-        return as_array(leaf, f"state{keystr(path)}")
+        return as_array(leaf, f"{name}{keystr(path)}")
 
     return jax.tree.map_with_path(convert, state)
 

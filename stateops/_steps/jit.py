@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
@@ -11,7 +12,7 @@ import jax
 from jax import Array
 
 from stateops import _compat
-from stateops._ownership import live_arrays, unshared
+from stateops._ownership import fresh, live_arrays, unshared
 from stateops._steps import admission, ledger, structure
 from stateops._steps.admission import Signature
 from stateops._steps.interrupts import interruptible
@@ -21,8 +22,9 @@ State = TypeVar("State")
 Output = TypeVar("Output")
 Args = ParamSpec("Args")
 
+_config: Any = jax.config
 _DONATION = ("donate_argnums", "donate_argnames")
-_flatten = jax.tree_util.default_registry.flatten  # `jax.tree.flatten`, less two Python calls
+flatten = jax.tree_util.default_registry.flatten  # `jax.tree.flatten`, less two Python calls
 
 
 @overload
@@ -81,7 +83,7 @@ class Step(Generic[State, Args, Output]):
         if not callable(fun):
             raise TypeError(f"jit needs a step function; got {fun!r}.")
         functools.update_wrapper(self, fun, updated=())
-        self._name = name = getattr(getattr(fun, "func", fun), "__name__", type(fun).__name__)
+        self._name = name = name_of(fun)
         self._options = options
         self._donated = _with_state_donated(fun, options)
         self._programs = _Programs(functools.partial(self._build, flat=True, grows=True))
@@ -109,6 +111,9 @@ class Step(Generic[State, Args, Output]):
     def __repr__(self) -> str:
         return f"stateops.jit({self._name})"
 
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
     def __call__(
         self, state: State, /, *args: Args.args, **kwargs: Args.kwargs
     ) -> tuple[State, Output]:
@@ -116,10 +121,13 @@ class Step(Generic[State, Args, Output]):
         return self._call(state, args, kwargs, is_eager())
 
     def _call(self, state: Any, args: Any, kwargs: Any, eager: bool = True) -> tuple[Any, Any]:
-        if not eager or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            return self._nested(self._check(state), *args, **kwargs)
-        leaves, tree = _flatten(state)
-        arguments = _flatten((args, kwargs))[0] if args or kwargs else []
+        # To find a NaN, JAX runs the step again, so it needs the state alive.
+        if not eager or _config.jax_disable_jit or _config.jax_debug_nans or _config.jax_debug_infs:
+            state, output = self._nested(self._check(state), *args, **kwargs)
+            # Uncompiled, it could return an argument as state, which a later call would donate.
+            return jax.tree.map(fresh, state) if eager else state, output
+        leaves, tree = flatten(state)
+        arguments = flatten((args, kwargs))[0] if args or kwargs else []
         # A state that a step returned, in a form that this one has run on, needs no inspection.
         entry = ledger.find(leaves)
         signature: Any = entry and entry.signature
@@ -239,9 +247,15 @@ def prepare(step: Step[Any, ..., Any], state: Any, args: Any, kwargs: Any) -> No
     step._half_prepared = True  # once it is traced, a call wouldn't notice a missing compile
     while step._half_prepared:
         leaves, signature = step._admit(state, args, kwargs)
-        with contextlib.suppress(_Discovery):
+        # An interrupt just as JAX leaves its trace would otherwise leave this thread inside it.
+        with contextlib.suppress(_Discovery), jax.core.eval_context():
             interruptible(step._programs[signature].lower(leaves, *args, **kwargs).compile)
             step._half_prepared = False
+
+
+def name_of(fun: Callable[..., Any]) -> str:
+    """What messages call a step function, which may be a partial or an object."""
+    return getattr(getattr(fun, "func", fun), "__name__", type(fun).__name__)
 
 
 def _looks_like(fun: Callable[..., Any], name: str) -> Callable[[Any], Any]:

@@ -15,6 +15,8 @@ import jax
 from jax import Array
 from jax.tree_util import keystr
 
+from stateops._arrays import is_deleted
+
 
 @dataclasses.dataclass(slots=True)
 class Entry:
@@ -59,7 +61,7 @@ def consume(entry: Entry, step: str) -> None:
 def refuse_stale(step: str, name: str, tree: Any) -> None:
     """Refuses a deleted array, naming it and the step that consumed it."""
     for path, leaf in jax.tree.leaves_with_path(tree):
-        if isinstance(leaf, Array) and not isinstance(leaf, jax.core.Tracer) and leaf.is_deleted():
+        if is_deleted(leaf):
             consumers = (
                 f"step {entry.consumer} consumed it"
                 for entry in (*reversed(_recent.copy()), *_entries.copy().values())

@@ -11,7 +11,7 @@ from jax.tree_util import keystr
 
 from stateops import _compat
 from stateops._arrays import require_alive
-from stateops._display import Displayed, Summary, named_leaves
+from stateops._display import Displayed, Summary, gauges_in, named_leaves
 from stateops._ownership import fresh
 from stateops._placement import Placement, place, placement_of
 from stateops._steps import admission, structure
@@ -74,7 +74,10 @@ class Store(Displayed, Generic[State]):
         A function that isn't a `stateops.jit` step is compiled as one, once for each store.
         """
         _require_eager("run")
-        compiled = step if isinstance(step, Step) else self._as_step(step)
+        compiled: Any = step
+        if not isinstance(step, Step):
+            by_identity = callable(step) and type(step).__hash__ is None
+            compiled = self._as_step(compiled.__call__ if by_identity else step)
         with self._lock:
             try:
                 if self._every and self._until_snapshot <= 0:
@@ -99,11 +102,15 @@ class Store(Displayed, Generic[State]):
             return jax.tree.map(fresh, self._state)
 
     def restore(self, snapshot: State | None = None) -> None:
-        """Replaces the state with a copy of `snapshot`, or else of the last automatic snapshot."""
+        """Replaces the state with a copy of `snapshot`, or else of the last automatic snapshot.
+
+        A leaf with no device of its own, such as a NumPy array, goes where the one it replaces is.
+        """
         _require_eager("restore")
         with self._lock:
             if snapshot is not None:
-                self._state, self._until_snapshot = _copy(snapshot, "snapshot"), 0
+                state = _placed_like(_copy(snapshot, "snapshot"), self._state)
+                self._state, self._until_snapshot = state, 0
             elif self._saved is None:
                 raise ValueError(
                     "There is no automatic snapshot: the first is taken by the first run of a "
@@ -116,9 +123,17 @@ class Store(Displayed, Generic[State]):
                 state = tree.unflatten(map(fresh, map(place, leaves, placements)))
                 self._state, self._until_snapshot = state, self._every or 0
 
+    def __repr__(self) -> str:
+        with self._lock:  # or another thread's step could consume the arrays meanwhile
+            return super().__repr__()
+
+    def _repr_html_(self) -> str:
+        with self._lock:
+            return super()._repr_html_()
+
     def _summary(self) -> Summary:
         facts = {"snapshot_every": self._every} if self._every else {}
-        return Summary("Store", named_leaves(self._state), facts)
+        return Summary("Store", named_leaves(self._state), facts, gauges_in(self._state))
 
     def _advance(self, call: Callable[..., Any], step: Any, args: Any, kwargs: Any) -> Any:
         self._state, output = call(step, self._state, args, kwargs)
@@ -143,8 +158,14 @@ class Store(Displayed, Generic[State]):
         )
 
 
-def _as_step(fun: Callable[..., Any]) -> Step[Any, ..., Any]:
-    return Step(fun, _compat.static_options(fun))
+def _as_step(fun: Any) -> Step[Any, ..., Any]:
+    if _compat.has_shardings(fun):
+        raise TypeError(
+            "A Store can't apply the shardings of a jax.jit function to its state. Compile the "
+            "step with stateops.jit instead, which takes the same options."
+        )
+    is_nnx = hasattr(fun, "_unadapted")
+    return Step(fun, fun._options if is_nnx else _compat.static_options(fun))
 
 
 def _require_eager(method: str) -> None:
@@ -160,9 +181,19 @@ def _copy(state: Any, name: str) -> Any:
     for path, leaf in jax.tree.leaves_with_path(state):
         if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
             raise TypeError(f"{name}{keystr(path)} is abstract, and a Store needs real arrays.")
-        if isinstance(leaf, Array):
-            require_alive(leaf, f"{name}{keystr(path)}")
-    return jax.tree.map(fresh, admission.strong(state))
+        require_alive(leaf, f"{name}{keystr(path)}")
+    return jax.tree.map(fresh, admission.strong(state, name))
+
+
+def _placed_like(state: Any, old: Any) -> Any:
+    before = dict(jax.tree.leaves_with_path(old))
+
+    def leaf(path: Any, x: Array) -> Array:
+        if x.committed or path not in before or before[path].shape != x.shape:
+            return x
+        return place(x, placement_of(before[path]))
+
+    return jax.tree.map_with_path(leaf, state)
 
 
 def _to_host(x: Array) -> Array:
