@@ -12,6 +12,7 @@ from jax import Array
 from jax.tree_util import keystr
 
 from stateops._arrays import describe, is_deleted, nbytes
+from stateops._placement import in_host_memory
 from stateops._tracing import is_known
 
 # Readable on white and on black. Text takes the notebook's own colour.
@@ -168,7 +169,7 @@ def _where(x: Any) -> str:
     if not isinstance(x, Array):
         return "in NumPy" if is_array(x) else ""
     sharding = x.sharding
-    memory = "" if sharding.memory_kind in (None, "device") else f" ({sharding.memory_kind})"
+    memory = f" ({sharding.memory_kind})" if in_host_memory(sharding) else ""
     if sharding.num_devices == 1:
         device: Any = next(iter(sharding.device_set))
         return f"on {device.platform}:{device.id}{memory}"

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from stateops._placement import Placement, placement_of
+from stateops._placement import Placement, has_custom_layout, in_host_memory, placement_of
 from stateops._tracing import detached
 
 
@@ -17,7 +17,7 @@ def fresh(x: Array) -> Array:
         return x
     with detached():
         # A `jit` would give host memory a layout that `device_put` can't move any more.
-        if not x.committed or x.sharding.memory_kind not in (None, "device"):
+        if not x.committed or (in_host_memory(x.sharding) and not has_custom_layout(x)):
             return jax.device_put(x, may_alias=False)
         # `device_put` in jax 0.10 mislabels its copy of a custom layout, which is then misread.
         return updater(_copy, (placement_of(x),), donate=False)([x])[0]

@@ -53,7 +53,7 @@ def place(x: Array, to: Placement) -> Array:
     with detached():
         x = jnp.asarray(x)  # derivative rules can be handed NumPy arrays
         if to.sharding is not None and x.sharding != to.sharding:
-            if (layout := placement_of(x).layout) and not _is_row_major(layout):
+            if has_custom_layout(x):
                 # `device_put` in jax 0.10 mislabels a custom layout that it moves.
                 x = jax.device_put(x, Format(Layout(tuple(range(x.ndim))), x.sharding))
             x = _move(x, to.sharding)
@@ -66,8 +66,10 @@ def place(x: Array, to: Placement) -> Array:
 
 def _move(x: Array, sharding: Sharding) -> Array:
     """`device_put`, bit for bit. A narrow float crosses devices as bits, in their own memory."""
-    kinds = {x.sharding.memory_kind, sharding.memory_kind}
-    if kinds <= {None, "device"} or _bits.carrier(x.dtype) == x.dtype:
+    if (
+        not (in_host_memory(x.sharding) or in_host_memory(sharding))
+        or _bits.carrier(x.dtype) == x.dtype
+    ):
         return _bits.exactly(functools.partial(_put, sharding=sharding))(x)
     here, there = (s.with_memory_kind("device") for s in (x.sharding, sharding))
     if here != there:
@@ -88,8 +90,15 @@ def _put(x: Array, sharding: Sharding) -> Array:
     return _bits.view(jax.device_put(_bits.view(x, bits), sharding), x.dtype)
 
 
-def _is_row_major(layout: Layout) -> bool:
-    return list(layout.major_to_minor) == sorted(layout.major_to_minor)
+def has_custom_layout(x: Array) -> bool:
+    """Whether `x` is stored in another order than row-major."""
+    layout = placement_of(x).layout
+    return layout is not None and list(layout.major_to_minor) != sorted(layout.major_to_minor)
+
+
+def in_host_memory(sharding: Sharding) -> bool:
+    """Whether `sharding` keeps an array outside the memory of its devices."""
+    return sharding.memory_kind not in (None, "device")
 
 
 def _constrain(x: Array, to: Placement) -> Array:
@@ -105,7 +114,7 @@ def _constrain(x: Array, to: Placement) -> Array:
             # If these are a narrow float's bits, XLA would otherwise move them as floats.
             x = lax.optimization_barrier(x)
         x = lax.with_sharding_constraint(x, sharding)
-    if sharding is not None and sharding.memory_kind not in (None, "device"):
+    if sharding is not None and in_host_memory(sharding):
         x = jax.device_put(x, sharding)  # a constraint doesn't move data to the host
     if to.layout is None:
         return x

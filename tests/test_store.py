@@ -308,3 +308,11 @@ def test_no_sharding_is_lost_silently():
     store.state["w"].delete()
     store.restore(saved)
     assert store.state["w"].sharding == rows and store.run(add) == 0
+
+
+def test_a_snapshot_of_host_memory_keeps_a_custom_layout_readable():
+    values = np.arange(6, dtype="float32").reshape(2, 3)
+    host = NamedSharding(mesh_of((1,)), P(), memory_kind="pinned_host")
+    snapshot = so.Store(jax.device_put(values, Format(Layout((1, 0)), host))).snapshot()
+    read = jax.jit(lambda x: jax.device_put(x, jax.memory.Space.Device) + 0)
+    np.testing.assert_array_equal(read(snapshot), values)
