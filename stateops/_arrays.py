@@ -135,6 +135,14 @@ def as_array(value: Any, name: str, prefer: Any = None) -> Array:
     return jnp.asarray(cast(host, dtype, name))
 
 
+def known_or_traced(value: Any, name: str) -> tuple[Any, type | None]:
+    """`value`, in NumPy if it is known, and the Python type of its numbers."""
+    if has_tracer(value) or not is_known(value):
+        value = as_array(value, name)
+        return value, kind_of(value.dtype)
+    return on_host(value, name)
+
+
 def as_buffer(value: Any, name: str) -> Array:
     """As `as_array`, but leaves a weakly typed array as it is, so that it can be donated."""
     if not isinstance(value, Array):

@@ -143,3 +143,11 @@ def named(spec: PartitionSpec, x: Any, name: str) -> NamedSharding:
             "Pass NamedSharding(mesh, spec), or call under `with jax.set_mesh(mesh):`."
         )
     return NamedSharding(mesh, spec)
+
+
+def replicated(x: Array) -> Array:
+    """`x` whole on each device, as far as explicit mesh axes go."""
+    sharding = jax.typeof(x).sharding
+    return (
+        jax.sharding.reshard(x, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else x
+    )

@@ -10,11 +10,10 @@ import numpy as np
 from jax import Array
 from jax.experimental import checkify
 
-from stateops._arrays import as_array, has_tracer, kind_of, on_host
+from stateops._arrays import kind_of, known_or_traced
 from stateops._kernels.segments import MAX_INDEX
 from stateops._ops.runtime_checks import report
 from stateops._ops.segment_checks import saturate
-from stateops._tracing import is_known
 
 
 def static_size(value: Any, name: str, least: int = 0) -> int:
@@ -34,14 +33,6 @@ def check_mode(mode: Any) -> None:
         raise ValueError(f'mode must be None or "drop"; got {mode!r}.')
 
 
-def read(value: Any, name: str) -> tuple[Any, type | None]:
-    """`value`, in NumPy if it is known, and the Python type of its numbers."""
-    if has_tracer(value) or not is_known(value):
-        value = as_array(value, name)
-        return value, kind_of(value.dtype)
-    return on_host(value, name)
-
-
 def integers(value: Any, name: str, shape: tuple[int, ...] | None, most: int, why: str) -> Any:
     """`value` as int32 from 0 to `most`, in NumPy if it is known.
 
@@ -54,7 +45,7 @@ def integers(value: Any, name: str, shape: tuple[int, ...] | None, most: int, wh
         most: The largest value allowed.
         why: The reason for that limit, as a clause.
     """
-    value, kind = read(value, name)
+    value, kind = known_or_traced(value, name)
     if kind is not int and value.size:
         raise TypeError(f"{name} must hold integers; got {getattr(kind, '__name__', value.dtype)}.")
     if shape is not None and value.shape not in ((), shape):

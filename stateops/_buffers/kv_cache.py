@@ -10,9 +10,9 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from stateops import _bits
-from stateops._arrays import as_array, describe, require_alive
+from stateops._arrays import as_array, describe, known_or_traced, require_alive
 from stateops._buffers import kv_rows
-from stateops._buffers.arguments import check_mode, integers, read, static_size
+from stateops._buffers.arguments import check_mode, integers, static_size
 from stateops._buffers.rows import placed_zeros, read_sharding
 from stateops._display import Displayed, Gauge, Summary, is_array, named_leaves, peek
 from stateops._kernels.segments import MAX_INDEX
@@ -230,7 +230,11 @@ class KVCache(Displayed):
             lengths: For each slot, or for all. A stacked cache also takes `[slots, layers]`.
         """
         self._check()
-        shape = self.lengths.shape if read(lengths, "lengths")[0].ndim == 2 else (self.slots,)
+        shape = (
+            self.lengths.shape
+            if known_or_traced(lengths, "lengths")[0].ndim == 2
+            else (self.slots,)
+        )
         return kv_rows.truncate(
             self, integers(lengths, "lengths", shape, MAX_INDEX, "it counts rows")
         )
@@ -302,7 +306,7 @@ class KVCache(Displayed):
         return integers(layer, "layer", (), self.layers - 1, f"there are {self.layers} layers")
 
     def _read_slots(self, slots: Any, name: str) -> Any:
-        value, kind = read(slots, name)
+        value, kind = known_or_traced(slots, name)
         if value.ndim > 1 or (kind is bool and value.shape not in ((), (self.slots,))):
             raise ValueError(
                 f"{name} must be an index, a vector of them, or a boolean for each of the "

@@ -19,11 +19,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from stateops import _bits
 from stateops._buffers.attention import Window, attention
-from stateops._buffers.rows import replicated, row_sharding
+from stateops._buffers.rows import row_sharding
 from stateops._kernels.segments import MAX_INDEX
 from stateops._ops.runtime_checks import report
 from stateops._ops.sequence_slice import sequence_slice
-from stateops._placement import Placement, place
+from stateops._placement import Placement, place, replicated
 from stateops._tracing import broadcasting, mesh_of, vary_like
 
 if TYPE_CHECKING:

@@ -11,12 +11,13 @@ from jax import Array, lax
 from jax.experimental import checkify
 from jax.tree_util import keystr
 
-from stateops._arrays import as_array, describe, is_numbers
-from stateops._buffers.arguments import check_mode, integers, read, static_size
-from stateops._buffers.rows import copy_rows, replicated, zero_rows
+from stateops._arrays import as_array, describe, is_numbers, known_or_traced
+from stateops._buffers.arguments import check_mode, integers, static_size
+from stateops._buffers.rows import copy_rows, zero_rows
 from stateops._kernels.segments import MAX_INDEX
 from stateops._ops.runtime_checks import report
 from stateops._ops.segment_checks import saturate
+from stateops._placement import replicated
 from stateops._tracing import vary_like
 
 _DROP = 'or pass mode="drop" to leave such rows out.'
@@ -166,9 +167,9 @@ def _read_arrays(tree: Any, name: str, needs: str, axes: int) -> tuple[Any, tupl
 
 def _read_lengths(lengths: Any, size: int, max_length: int, mode: str | None) -> Any:
     check_mode(mode)
-    lengths, kind = read(lengths, "lengths")
-    if mode == "drop" and kind is int:
-        lengths = saturate(lengths).clip(0)
+    if mode == "drop":
+        given, kind = known_or_traced(lengths, "lengths")
+        lengths = saturate(given).clip(0) if kind is int else lengths
     lengths = integers(lengths, "lengths", None, MAX_INDEX, "it counts rows")
     if lengths.ndim != 1:
         raise ValueError(f"lengths must be a vector; got shape {lengths.shape}.")

@@ -130,8 +130,7 @@ class RingBuffer(Displayed):
 
     def _check(self) -> None:
         for path, leaf in jax.tree.leaves_with_path(self):
-            if isinstance(leaf, Array):
-                require_alive(leaf, f"The RingBuffer's {keystr(path)[1:]}")
+            require_alive(leaf, f"The RingBuffer's {keystr(path)[1:]}")
         if self.cursor.ndim:
             raise ValueError(
                 f"This RingBuffer has extra leading axes: its size is {describe(self.size)}. "

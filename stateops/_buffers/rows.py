@@ -57,11 +57,3 @@ def copy_rows(source: Any, destination: Any, *segments: Any) -> Any:
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(source))
 
     return jax.tree.map(leaf, source, destination)
-
-
-def replicated(x: Array) -> Array:
-    """`x` whole on each device, as far as explicit mesh axes go."""
-    sharding = jax.typeof(x).sharding
-    return (
-        jax.sharding.reshard(x, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else x
-    )

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from stateops._arrays import as_array, cast, kind_of, on_host
 from stateops._ownership import fresh
+from stateops._placement import replicated
 from stateops._tracing import is_eager, is_known
 
 _DEFAULTS: dict[Any, Any] = {
@@ -64,8 +65,7 @@ def assign_value(shape: int | Sequence[int], values: Any, dtype: DTypeLike | Non
             f"values is a traced {array.dtype} array, or spans processes, so it can't be "
             f"checked to fit {target}. Cast it with .astype() first."
         )
-    if any((sharding := jax.typeof(array).sharding).spec):  # explicit axes restrict a reshape
-        array = jax.sharding.reshard(array, sharding.update(spec=jax.P()))
+    array = replicated(array)  # explicit axes restrict a reshape
     return fresh(array.astype(target).reshape(sizes))
 
 

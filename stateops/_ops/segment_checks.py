@@ -9,10 +9,9 @@ import numpy as np
 from jax import Array
 from jax.experimental import checkify
 
-from stateops._arrays import as_array, describe, has_tracer, kind_of, on_host
+from stateops._arrays import describe, has_tracer, known_or_traced
 from stateops._kernels.segments import MAX_INDEX, Segments
 from stateops._ops.runtime_checks import insist, report
-from stateops._tracing import is_known
 
 # The rows of the source and of the destination.
 Rows = tuple[int, int]
@@ -45,12 +44,8 @@ def read_indices(*vectors: Any) -> tuple[Any, ...]:
 
 
 def _read(name: str, vector: Any) -> Any:
-    if has_tracer(vector) or not is_known(vector):
-        vector = as_array(vector, name)
-        require_fixed(vector, name)
-        kind = kind_of(vector.dtype)
-    else:
-        vector, kind = on_host(vector, name)
+    vector, kind = known_or_traced(vector, name)
+    require_fixed(vector, name)
     if kind is not int and vector.size:
         got = f"{kind.__name__}s" if kind else describe(vector)
         raise TypeError(f"{name} must hold integers; got {got}.")

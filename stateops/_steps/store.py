@@ -17,7 +17,7 @@ from stateops._placement import Placement, place, placement_of
 from stateops._steps import admission, structure
 from stateops._steps.interrupts import undisguised, uninterrupted
 from stateops._steps.jit import Args, NeedsCompile, Output, State, Step, call_compiled, prepare
-from stateops._tracing import detached, is_eager
+from stateops._tracing import is_eager
 
 
 class Store(Displayed, Generic[State]):
@@ -198,8 +198,7 @@ def _placed_like(state: Any, old: Any) -> Any:
 
 def _to_host(x: Array) -> Array:
     """A copy of `x` in host memory, sharded as `x` is: each process keeps its own part."""
-    with detached():
-        host = place(x, Placement(x.sharding.with_memory_kind("pinned_host")))
+    host = place(x, Placement(x.sharding.with_memory_kind("pinned_host")))
     return fresh(host) if host.sharding == x.sharding else host
 
 
