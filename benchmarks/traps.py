@@ -1,4 +1,4 @@
-"""Steps that seem to update a buffer in place and don't, and their mended twins."""
+"""Steps that seem to update a buffer in place and don't, and their fixed twins."""
 
 import dataclasses
 import functools
@@ -25,7 +25,7 @@ class Trap:
     """Two steps `(state, i, row)`. The first mistreats the leaves `blamed`, and no others."""
 
     faulty: Step
-    mended: Step
+    fixed: Step
     verdict: str
     blamed: tuple[str, ...] = ("buffer",)
     dtype: Any = jnp.float32
@@ -167,10 +167,10 @@ def vmap_while(buffers: Array, i: Array, row: Array) -> Array:
 def while_vmap(buffers: Array, i: Array, row: Array) -> Array:
     counts = (i + jnp.arange(GROUPS)) % GROUPS
 
-    def turn(k: Array, buffers: Array) -> Array:
+    def body(k: Array, buffers: Array) -> Array:
         return jax.vmap(put_or_drop, (0, None, None, 0))(buffers, k, row, k < counts)
 
-    return lax.fori_loop(0, counts.max(), turn, buffers)
+    return lax.fori_loop(0, counts.max(), body, buffers)
 
 
 def backward(put: Callable[[Array, Array, Array], Array]) -> Step:
@@ -265,8 +265,8 @@ def put_batched(buffers: Array, i: Array, row: Array) -> Array:
     return buffers.at[jnp.arange(GROUPS), i].set(row)
 
 
-def _twins(faulty: Any, mended: Any, verdict: str, **options: Any) -> Trap:
-    return Trap(on_buffer(faulty), on_buffer(mended), verdict, **options)
+def _twins(faulty: Any, fixed: Any, verdict: str, **options: Any) -> Trap:
+    return Trap(on_buffer(faulty), on_buffer(fixed), verdict, **options)
 
 
 _donating = functools.partial(jax.jit, donate_argnums=0)

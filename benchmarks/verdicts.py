@@ -71,7 +71,7 @@ def _seconds(step: Any, types: Any) -> float:
 
 def _measure() -> Iterator[tuple[str, bool, float]]:
     for name, trap in traps.TRAPS.items():
-        for label, step in {name: trap.faulty, f"{name}, mended": trap.mended}.items():
+        for label, step in {name: trap.faulty, f"{name}, fixed": trap.fixed}.items():
             step = step if hasattr(step, "lower") else so.jit(step)
             report = so.explain(step, *trap.inputs(ROWS[1]))
             if all(leaf.verdict != "created" for leaf in report.leaves):  # or it must grow

@@ -1,25 +1,27 @@
 """In-place state for JAX, without giving up pure functions."""
 
-from stateops import _serialization  # noqa: F401
-from stateops._audit.explain import assert_in_place, explain
-from stateops._audit.report import Report
 from stateops._buffers.kv_cache import KVCache
 from stateops._buffers.packing import pack, packed_map, segment_ids, segment_positions, unpack
 from stateops._buffers.ring import RingBuffer
-from stateops._drawing import draw_sequence_slice
+from stateops._display.drawing import draw_sequence_slice
+from stateops._explain.api import assert_in_place, explain
+from stateops._explain.report import Report
+from stateops._formats import register_formats as _register_formats
 from stateops._ops.assign import assign, assign_inplace
 from stateops._ops.assign_value import assign_value
 from stateops._ops.forward_mode import forward_mode
-from stateops._ops.sequence_slice import (
+from stateops._ops.ragged_copy.api import (
     sequence_slice,
     sequence_slice_inplace,
     which_implementation,
 )
+from stateops._ops.resources import Resources
 from stateops._ops.tensor_remap import tensor_remap
 from stateops._ops.variables import assign_variable, read_variable
-from stateops._resources import Resources
 from stateops._steps.jit import jit
 from stateops._steps.store import Store
+
+__version__ = "0.1.0"
 
 __all__ = [
     "KVCache",
@@ -47,3 +49,5 @@ __all__ = [
     "unpack",
     "which_implementation",
 ]
+
+_register_formats()

@@ -1,7 +1,6 @@
 """`python -m stateops`: checks an installation on the hardware at hand."""
 
 import functools
-import importlib.metadata
 import platform
 import sys
 import time
@@ -10,12 +9,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import jaxlib
 import numpy as np
 from jax import Array
 
 import stateops as so
-from stateops._kernels.case import Case, target_of
-from stateops._kernels.choose import IMPLEMENTATIONS, PALLAS, obstacle
+from stateops._dispatch.target import target_of
+from stateops._ops.ragged_copy.case import Case
+from stateops._ops.ragged_copy.pallas import PallasBackend
+from stateops._ops.ragged_copy.registry import BACKENDS
 
 # Unaligned and uneven, with an empty one, shared source rows, and both ends of both arrays.
 _SEGMENTS = np.array([[3, 0, 37, 1, 18], [0, 5, 1, 2, 22], [0, 1, 11, 7, 78]], np.int32)
@@ -87,7 +89,9 @@ def _implementation(name: str) -> str:
         arrays = [_numbers((rows, *inner), jnp.dtype(dtype), rows) for rows in _ROWS]
         source, destination = map(jnp.array, arrays)
         target = target_of(destination)
-        if reason := obstacle(name, Case(target, source, destination, _SEGMENTS.shape[1:])):
+        if reason := BACKENDS.obstacle(
+            name, Case(target, source, destination, _SEGMENTS.shape[1:])
+        ):
             why = why or reason
             continue
 
@@ -106,7 +110,8 @@ def _implementation(name: str) -> str:
             _expect(actual, expected, f"for rows of {served[-1]}, the {part}")
     if not served:
         return f"not usable: {why}"
-    how = "ok in the interpreter" if name in PALLAS and target.platform == "cpu" else "ok"
+    interpreted = isinstance(BACKENDS[name], PallasBackend) and target.platform == "cpu"
+    how = "ok in the interpreter" if interpreted else "ok"
     return f"{how}, for rows of {', '.join(served)}"
 
 
@@ -140,7 +145,7 @@ def _speed() -> str:
 def _checks() -> Iterator[tuple[str, Callable[[], str | None]]]:
     for operator in (_assign, _assign_value, _variables, _tensor_remap):
         yield operator.__name__[1:], operator
-    for name in IMPLEMENTATIONS:
+    for name in BACKENDS.names:
         yield f'sequence_slice "{name}"', functools.partial(_implementation, name)
     yield "donation", _donation
     yield "speed", _speed
@@ -148,7 +153,7 @@ def _checks() -> Iterator[tuple[str, Callable[[], str | None]]]:
 
 def main() -> int:
     """Prints a line for each check, and returns 1 if any failed."""
-    packages = (f"{x} {importlib.metadata.version(x)}" for x in ("stateops", "jax", "jaxlib"))
+    packages = (f"{x.__name__} {x.__version__}" for x in (so, jax, jaxlib))
     print(f"Python {platform.python_version()},", ", ".join(packages))
     print(f"{jax.device_count()} x {jax.devices()[0].device_kind} ({jax.default_backend()})\n")
     failures = 0

@@ -13,8 +13,10 @@ from flax.core import FrozenDict
 from flax.core.scope import CollectionFilter, in_filter
 from flax.typing import Dtype, Initializer
 from jax import Array
+from jax.typing import ArrayLike
 
 from stateops._buffers.kv_cache import KVCache
+from stateops._core.types import ArrayInput, PyTree, Tree
 from stateops._flax import attention
 from stateops._steps.jit import Step, jit
 
@@ -45,6 +47,13 @@ class CachedAttention(nn.Module):
         decode: Whether to keep keys and values, as the `KVCache` `"kv"` of collection `"cache"`.
         capacity: The most tokens for each row in a cache that the layer creates. Needed with
             `decode`. A cache that it is given keeps its own.
+
+    Examples:
+        >>> layer = stateops.linen.CachedAttention(num_heads=2, decode=True, capacity=16)
+        >>> x = jnp.ones((1, 3, 8))
+        >>> y, state = layer.apply(layer.init(jax.random.key(0), x), x, mutable="cache")
+        >>> print(y.shape, state["cache"]["kv"].lengths)
+        (1, 3, 8) [3]
     """
 
     num_heads: int
@@ -63,7 +72,14 @@ class CachedAttention(nn.Module):
     capacity: int | None = None
 
     @nn.compact
-    def __call__(self, x: Array, n: Any = None, *, mask: Any = None, positions: Any = None) -> Any:
+    def __call__(
+        self,
+        x: Array,
+        n: ArrayInput | None = None,
+        *,
+        mask: ArrayLike | None = None,
+        positions: ArrayLike | None = None,
+    ) -> Array:
         """Attends from each token to itself and those before it, cached ones included.
 
         Args:
@@ -89,7 +105,12 @@ class CachedAttention(nn.Module):
 
     @nn.compact
     def with_cache(
-        self, cache: KVCache, x: Array, n: Any = None, *, layer: Any = None
+        self,
+        cache: KVCache,
+        x: Array,
+        n: ArrayInput | None = None,
+        *,
+        layer: ArrayLike | None = None,
     ) -> tuple[KVCache, Array]:
         """Decodes with a cache that the caller keeps, and returns `(cache, output)`.
 
@@ -169,6 +190,15 @@ def buffer(
 
     Returns:
         An object with a `value` to read and assign. During `init`, only it sees what is assigned.
+
+    Examples:
+        >>> class Log(nn.Module):
+        ...     @nn.compact
+        ...     def __call__(self, x):
+        ...         ring = stateops.linen.buffer(self, "log", "ring", so.RingBuffer.create, 8, x[0])
+        ...         ring.value = ring.value.push(x)
+        >>> print(Log().init(jax.random.key(0), jnp.ones(3))["log"]["ring"].size)
+        0
     """
     is_mutable = module.is_mutable_collection(collection)
     refusal = (
@@ -184,10 +214,17 @@ def buffer(
     return variable if is_mutable else _Immutable(variable.value, refusal)
 
 
-def map_caches(fun: Callable[[KVCache], KVCache], variables: Any) -> Any:
+def map_caches(fun: Callable[[KVCache], KVCache], variables: Tree) -> Tree:
     """Returns `variables` with `fun(cache)` for each `KVCache`, to reset or truncate them all.
 
     Where `nn.scan` or `nn.vmap` has given a cache leading axes, `fun` is mapped over them.
+
+    Examples:
+        >>> x = jnp.ones((1, 3, 2, 4))
+        >>> variables = {"cache": {"kv": so.KVCache.create(1, 8, 2, 4).append(x, x)}}
+        >>> variables = stateops.linen.map_caches(lambda cache: cache.truncate(2), variables)
+        >>> print(variables["cache"]["kv"].lengths)
+        [2]
     """
     return jax.tree.map(
         lambda x: attention.map_cache(fun, x), variables, is_leaf=lambda x: isinstance(x, KVCache)
@@ -211,11 +248,19 @@ def as_step(
         mutable: The collections that it may write, as for `apply`.
         method: The method to call, as for `apply`.
         **options: Those of `stateops.jit`.
+
+    Examples:
+        >>> norm, x = nn.BatchNorm(use_running_average=False, momentum=0.5), jnp.ones((4, 1))
+        >>> variables = norm.init(jax.random.key(0), x)
+        >>> state = {"batch_stats": variables.pop("batch_stats")}
+        >>> state, y = stateops.linen.as_step(norm, "batch_stats")(state, variables, x)
+        >>> print(state["batch_stats"]["mean"])
+        [0.5]
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"as_step needs an instance of a linen Module; got {module!r}.")
 
-    def step(state: Any, variables: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def step(state: PyTree, variables: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         _check_collections(state, variables, mutable)
         try:
             output, new = module.apply(
@@ -234,14 +279,14 @@ def as_step(
     return jit(step, **options)
 
 
-def _like(old: Any, new: Any) -> Any:
+def _like(old: PyTree, new: PyTree) -> Any:
     """`new` with the kinds of mapping that `old` has: `apply` turns a FrozenDict into a dict."""
     if not isinstance(old, dict | FrozenDict):
         return new
     return type(old)({key: _like(old.get(key), value) for key, value in new.items()})
 
 
-def _check_collections(state: Any, variables: Any, mutable: CollectionFilter) -> None:
+def _check_collections(state: PyTree, variables: PyTree, mutable: CollectionFilter) -> None:
     for name, collections in (("state", state), ("variables", variables)):
         if not isinstance(collections, Mapping):
             raise TypeError(

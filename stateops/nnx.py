@@ -6,13 +6,14 @@ from collections.abc import Callable
 from typing import Any, overload
 
 import jax.numpy as jnp
-from flax import nnx
-from flax.nnx.nn.linear import default_kernel_init
 from flax.typing import Dtype, Initializer
 from jax import Array
+from jax.typing import ArrayLike
 
 from stateops._buffers.kv_cache import KVCache
+from stateops._core.types import ArrayInput, PyTree
 from stateops._flax import attention
+from stateops._flax.import_nnx import nnx
 from stateops._flax.module_step import ModuleStep
 
 __all__ = ["CachedAttention", "as_step", "update_caches"]
@@ -42,6 +43,12 @@ class CachedAttention(nnx.Module):
         decode: Whether to keep keys and values, as the `KVCache` in the `nnx.Cache` `kv`.
         capacity: The most tokens that the cache holds for each row, unless `init_cache` says.
         rngs: For the parameters.
+
+    Examples:
+        >>> layer = stateops.nnx.CachedAttention(2, 8, decode=True, rngs=nnx.Rngs(0))
+        >>> layer.init_cache(slots=1, capacity=16)
+        >>> print(layer(jnp.ones((1, 3, 8))).shape, layer.kv.get_value().lengths)
+        (1, 3, 8) [3]
     """
 
     def __init__(
@@ -55,7 +62,7 @@ class CachedAttention(nnx.Module):
         dtype: Dtype | None = None,
         param_dtype: Dtype = jnp.float32,
         use_bias: bool = True,
-        kernel_init: Initializer = default_kernel_init,
+        kernel_init: Initializer = nnx.nn.linear.default_kernel_init,
         bias_init: Initializer = nnx.initializers.zeros,
         out_kernel_init: Initializer | None = None,
         out_bias_init: Initializer | None = None,
@@ -123,7 +130,14 @@ class CachedAttention(nnx.Module):
         if decode is not None:
             self.decode = decode
 
-    def __call__(self, x: Array, n: Any = None, *, mask: Any = None, positions: Any = None) -> Any:
+    def __call__(
+        self,
+        x: Array,
+        n: ArrayInput | None = None,
+        *,
+        mask: ArrayLike | None = None,
+        positions: ArrayLike | None = None,
+    ) -> Array:
         """Attends from each token to itself and those before it, cached ones included.
 
         Args:
@@ -150,7 +164,12 @@ class CachedAttention(nnx.Module):
         return self.out(y)
 
     def with_cache(
-        self, cache: KVCache, x: Array, n: Any = None, *, layer: Any = None
+        self,
+        cache: KVCache,
+        x: Array,
+        n: ArrayInput | None = None,
+        *,
+        layer: ArrayLike | None = None,
     ) -> tuple[KVCache, Array]:
         """Decodes with a cache that the caller keeps, and returns `(cache, output)`.
 
@@ -169,10 +188,18 @@ class CachedAttention(nnx.Module):
         return self.query(x), self.key(x), self.value(x)
 
 
-def update_caches(fun: Callable[[KVCache], KVCache], module: Any) -> None:
+def update_caches(fun: Callable[[KVCache], KVCache], module: PyTree) -> None:
     """Sets each Variable of `module` that holds a `KVCache` to `fun(cache)`, as to reset them all.
 
     Where `nnx.vmap` has given a cache leading axes, `fun` is mapped over them.
+
+    Examples:
+        >>> layer = stateops.nnx.CachedAttention(2, 8, decode=True, rngs=nnx.Rngs(0))
+        >>> layer.init_cache(slots=1, capacity=16)
+        >>> _ = layer(jnp.ones((1, 3, 8)))
+        >>> stateops.nnx.update_caches(lambda cache: cache.reset(), layer)
+        >>> print(layer.kv.get_value().lengths)
+        [0]
     """
     variables = [x for _, x in nnx.iter_graph(module, graph=True) if isinstance(x, nnx.Variable)]
     caches = [x for x in variables if isinstance(x.get_raw_value(), KVCache)]
@@ -199,6 +226,12 @@ def as_step(fun: Any = None, /, **options: Any) -> Any:
 
     Returns:
         The compiled step, with `lower` and `trace`.
+
+    Examples:
+        >>> norm = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
+        >>> norm, y = stateops.nnx.as_step(lambda norm, x: norm(x))(norm, jnp.ones((4, 1)))
+        >>> print(norm.mean[...])
+        [0.5]
     """
     if fun is None:
         return functools.partial(as_step, **options)

@@ -13,10 +13,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-from fitted import fitted  # noqa: E402
+from fitted import IMPLEMENTATIONS, PALLAS, fitted  # noqa: E402
 
-from stateops._kernels.case import Target  # noqa: E402
-from stateops._kernels.choose import IMPLEMENTATIONS, PALLAS  # noqa: E402
+from stateops._dispatch.target import Target  # noqa: E402
 
 
 @pytest.fixture(params=[False, True], ids=["x32", "x64"])
@@ -25,7 +24,10 @@ def x64(request):
         yield request.param
 
 
-@pytest.fixture(params=IMPLEMENTATIONS)
+# The whole suite is slow in the Pallas interpreters. The kernels have quick tests of their own.
+@pytest.fixture(
+    params=[pytest.param(x, marks=[pytest.mark.slow] * (x in PALLAS)) for x in IMPLEMENTATIONS]
+)
 def implementation(request):
     """Each one on the default device if it runs there, and otherwise on a CPU."""
     name, platform = (

@@ -1,21 +1,24 @@
 """Lets one suite run through every implementation, by padding rows to what a kernel needs."""
 
 import functools
-import importlib
 import math
 
 import jax.numpy as jnp
+from versions import holds
 
 import stateops as so
-from stateops import _bits
-from stateops._kernels.choose import PALLAS
+from stateops._core import bits
+from stateops._ops.ragged_copy.registry import BACKENDS
+
+PALLAS = {"mosaic_gpu": "cuda", "triton": "cuda", "mosaic_tpu": "tpu"}
+IMPLEMENTATIONS = [x for x in BACKENDS.names if x != "triton" or holds("Pallas has Triton")]
 
 
 def moves(implementation, dtype):
     """Whether the implementation takes this dtype."""
     if implementation not in PALLAS:
         return True
-    return dtype.name in importlib.import_module(f"stateops._kernels.{implementation}").DTYPES
+    return dtype.name in BACKENDS[implementation].dtypes
 
 
 @functools.cache
@@ -34,14 +37,14 @@ def fitted(implementation):
 
         def widen(x, more_rows):
             more = (0, more_rows), (0, math.prod(inner) - width)
-            return _bits.exactly(lambda x: jnp.pad(x.reshape(len(x), width), more))(x).reshape(
+            return bits.exactly(lambda x: jnp.pad(x.reshape(len(x), width), more))(x).reshape(
                 len(x) + more_rows, *inner
             )
 
         more_rows = -len(destination) % 32 if flat and implementation == "mosaic_tpu" else 0
         result = copy(widen(source, 0), widen(destination, more_rows), *vectors, **options)
         result = result.reshape(len(result), math.prod(inner))
-        cut = _bits.exactly(lambda x: x[: len(destination), :width].reshape(destination.shape))
+        cut = bits.exactly(lambda x: x[: len(destination), :width].reshape(destination.shape))
         return cut(result)
 
     return padded

@@ -1,12 +1,14 @@
 """The NumPy reference, and what the tests share."""
 
 import math
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType
 
+ROOT = Path(__file__).resolve().parent.parent
 DTYPES = [
     jnp.dtype(name)
     for name in (

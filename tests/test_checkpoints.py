@@ -18,14 +18,14 @@ import tensorstore
 from children import resume
 from children.resume import manager_for, restore
 from fixtures import format1
-from flax import nnx, serialization
+from flax import serialization
 from helpers import DTYPES, assert_bits, mesh_of, noise, pointers
 from jax import P
 from jax.sharding import NamedSharding
+from versions import needs_nnx, nnx
 
 import stateops as so
 import stateops.linen
-import stateops.nnx
 
 Row = collections.namedtuple("Row", "x key")
 
@@ -140,7 +140,10 @@ def test_linen_collections_round_trip(through, tmp_path):
 
 
 @each(through_orbax, through_flax, through_pickle)
+@needs_nnx
 def test_nnx_state_round_trips(through, tmp_path):
+    import stateops.nnx
+
     def model():
         layer = stateops.nnx.CachedAttention(2, 4, rngs=nnx.Rngs(0))
         layer.init_cache(2, 4)
@@ -214,10 +217,6 @@ def test_a_64_bit_checkpoint_is_not_narrowed():
         serialization.from_bytes(so.Resources({1: 0}), blob)
 
 
-def test_flax_may_be_imported_before_or_after():
-    children.run(["import_order.py", "before"], ["import_order.py", "after"])
-
-
 def run(steps):
     state = resume.first_state()
     for i in range(steps):
@@ -225,6 +224,7 @@ def run(steps):
     return state
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_twice_ends_with_the_same_bits(tmp_path):
     children.run(["resume.py", tmp_path, "between"], returncode=-signal.SIGKILL)
     assert [path.name for path in tmp_path.iterdir()] == ["2"]

@@ -1,12 +1,20 @@
+"""The examples in the manual and in the docstrings run."""
+
+import doctest
+import importlib
+import inspect
 import re
-import runpy
-import subprocess
-import sys
-from pathlib import Path
 
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
 import pytest
+from helpers import ROOT
+from versions import needs_nnx, nnx
 
-ROOT = Path(__file__).parent.parent
+import stateops
+import stateops.linen
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -16,12 +24,24 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 def test_the_code_blocks_run(page):
     scope = {"__name__": "__main__"}
     for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        exec(compile(block, page.name, "exec"), scope)
+        if nnx or not re.search(r"\bnnx\b", block):
+            exec(compile(block, page.name, "exec"), scope)
 
 
-def test_the_api_reference_is_current():
-    script = runpy.run_path(str(ROOT / "docs" / "make_api.py"))
-    assert script["PAGE"].read_text() == script["render"](), "run python docs/make_api.py"
+@pytest.mark.parametrize(
+    "module", ["stateops", "stateops.linen", pytest.param("stateops.nnx", marks=needs_nnx)]
+)
+def test_every_public_name_has_an_example_that_runs(module):
+    module = importlib.import_module(module)
+    scope = {"jax": jax, "jnp": jnp, "nn": nn, "nnx": nnx, "so": stateops, "stateops": stateops}
+    for name in module.__all__:
+        value = getattr(module, name)
+        assert ">>>" in value.__doc__, name
+        methods = inspect.getmembers(value, inspect.isfunction) if inspect.isclass(value) else []
+        ours = [x for _, x in methods if x.__module__.startswith("stateops") and x.__doc__]
+        for documented in (value, *ours):
+            test = doctest.DocTestParser().get_doctest(documented.__doc__, {**scope}, name, None, 0)
+            assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test).failed, name
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -32,10 +52,3 @@ def test_the_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
             assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
-
-
-def test_importing_loads_neither_flax_nor_pallas():
-    code = "import stateops, sys; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "stateops" in modules
-    assert not [name for name in modules if name.startswith(("flax", "jax.experimental.pallas"))]

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from fitted import IMPLEMENTATIONS
 from helpers import assert_bits, mesh_of, noise, reference, reference_vjp
 from jax import P, export
 from jax.sharding import AbstractDevice, AbstractMesh, NamedSharding
 
 import stateops as so
-from stateops._kernels.choose import IMPLEMENTATIONS
 
 ROWS = np.arange(8 * 128, dtype=np.float32).reshape(8, 128)
 

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from stateops import __main__ as command
-from stateops._kernels import scatter
+from stateops._ops.ragged_copy import scatter
 
 
 def test_a_sound_installation_passes(capsys):

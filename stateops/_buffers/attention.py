@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from stateops._kernels.case import target_of
-from stateops._tracing import broadcasting
+from stateops._core.tracing import broadcasting
+from stateops._dispatch.target import target_of
 
-# The keys to read at once. A CPU wants them in its cache; elsewhere a turn of a loop is dear.
+# The keys to read at once. They should fit a CPU's cache. On accelerators loop iterations are
+# expensive, so blocks are larger.
 _CPU_BLOCK_BYTES = 2 << 20
 _ACCELERATOR_BLOCK_BYTES = 32 << 20
-_LEAST_BLOCK = 32
+_MIN_BLOCK = 32
 
 
 class Window(NamedTuple):
@@ -42,7 +43,7 @@ def attention(capacity: int, q: Array, k: Array, v: Array, window: Window) -> Ar
     budget = _CPU_BLOCK_BYTES if target.platform == "cpu" else _ACCELERATOR_BLOCK_BYTES
     # Each block rescales every query's sum, so many queries want long blocks. But it is a copy.
     block = max(budget // (slots * heads * head_dim * q.dtype.itemsize), min(queries, 2 * head_dim))
-    block = max(min(block, capacity // 16), _LEAST_BLOCK)
+    block = max(min(block, capacity // 16), _MIN_BLOCK)
     if block >= capacity:
         return _at_once(capacity, q, k, v, window)
 
@@ -51,8 +52,8 @@ def attention(capacity: int, q: Array, k: Array, v: Array, window: Window) -> Ar
     by_blocks = functools.partial(_by_blocks, capacity, block, longest, q, k, v, window)
     if target.partitioned or k.shape[2] > capacity or k.dtype != q.dtype or 8 * queries > head_dim:
         return by_blocks()
-    # XLA can read these rows as they lie, twice as fast as by blocks, but only unmasked. A stale
-    # value has a weight of 0, so it either adds nothing or shows as NaN.
+    # XLA can read these rows without a copy, twice as fast as by blocks, but only unmasked.
+    # A stale value has a weight of 0, so it either adds nothing or shows as NaN.
     quick = lax.cond(
         2 * longest > capacity,
         lambda: _weighted(_scores(q, k, jnp.arange(capacity) <= window.last), v),
@@ -94,7 +95,7 @@ def _by_blocks(
 ) -> Array:
     """A running softmax over the first `longest` positions."""
 
-    def turn(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def add_block(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, out = carry
         start = jnp.minimum(i * block, capacity - block)  # the last block may step back
         position = start + jnp.arange(block, dtype=np.int32)
@@ -115,5 +116,5 @@ def _by_blocks(
 
     zeros = jnp.zeros_like(q[..., :1])
     carry = zeros + jnp.finfo(q.dtype).min, zeros, jnp.zeros_like(q)
-    _, total, out = lax.fori_loop(np.int32(0), jnp.int32(-(-longest // block)), turn, carry)
+    _, total, out = lax.fori_loop(np.int32(0), jnp.int32(-(-longest // block)), add_block, carry)
     return out / total

@@ -1,27 +1,29 @@
 """`KVCache`: the keys and values of a batch of sequences that grow at different rates."""
 
 import dataclasses
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
 
-from stateops import _bits
-from stateops._arrays import as_array, describe, known_or_traced, require_alive
 from stateops._buffers import kv_rows
-from stateops._buffers.arguments import check_mode, integers, static_size
 from stateops._buffers.rows import placed_zeros, read_sharding
-from stateops._display import Displayed, Gauge, Summary, is_array, named_leaves, peek
-from stateops._kernels.segments import MAX_INDEX
-from stateops._tracing import broadcasting, is_known
+from stateops._core import bits
+from stateops._core.arrays import as_array, describe, known_or_traced, require_alive
+from stateops._core.checks import Indices
+from stateops._core.indices import MAX_INDEX, DropMode, bounded_integers, check_mode, static_size
+from stateops._core.tracing import broadcasting, is_known
+from stateops._core.types import ArrayInput
+from stateops._display.summary import Displayed, Gauge, Summary, is_array, named_leaves, peek
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class KVCache(Displayed):
+class KVCache(kv_rows.CacheRows, Displayed):
     """The keys and values of one sequence in each slot, for decoding. Make one with `create`.
 
     It is an immutable pytree: a method returns the next cache, in place inside a donated step and
@@ -34,13 +36,14 @@ class KVCache(Displayed):
         lengths: The rows in each slot: int32 `[slots]`, or `[slots, layers]` if stacked.
         dropped: The rows at the end of each sequence that didn't fit, shaped like `lengths`.
         layers: The number of layers of a stacked cache, and otherwise `None`. It is static.
-    """
 
-    stored_k: Array
-    stored_v: Array
-    lengths: Array
-    dropped: Array
-    layers: int | None = dataclasses.field(default=None, metadata={"static": True})
+    Examples:
+        >>> cache = so.KVCache.create(slots=2, capacity=8, heads=1, head_dim=4)
+        >>> x, n = jnp.ones((2, 3, 1, 4)), jnp.array([3, 1])
+        >>> cache = cache.append(x, x, n)
+        >>> print(cache.lengths, cache.attend(x, n).shape)
+        [3 1] (2, 3, 1, 4)
+    """
 
     @classmethod
     def create(
@@ -49,7 +52,7 @@ class KVCache(Displayed):
         capacity: int,
         heads: int,
         head_dim: int,
-        dtype: Any = jnp.float32,
+        dtype: DTypeLike = jnp.float32,
         *,
         layers: int | None = None,
         sharding: NamedSharding | PartitionSpec | None = None,
@@ -79,31 +82,6 @@ class KVCache(Displayed):
         return cls(k, v, lengths, dropped, *stack)
 
     @property
-    def slots(self) -> int:
-        """The number of sequences."""
-        return self.lengths.shape[-2 if self.layers else -1]
-
-    @property
-    def capacity(self) -> int:
-        """The most rows that a slot holds."""
-        return self.stored_k.shape[-2]
-
-    @property
-    def heads(self) -> int:
-        """The number of key and value heads."""
-        return self.stored_k.shape[-4 if self.layers else -3]
-
-    @property
-    def head_dim(self) -> int:
-        """The size of a head."""
-        return self.stored_k.shape[-1]
-
-    @property
-    def dtype(self) -> Any:
-        """The dtype of the keys and values."""
-        return self.stored_k.dtype
-
-    @property
     def k(self) -> Array:
         """The keys as `[slots, capacity, heads, head_dim]`, zero past each slot's length.
 
@@ -119,12 +97,12 @@ class KVCache(Displayed):
 
     def append(
         self,
-        k: Any,
-        v: Any,
-        n: Any = None,
+        k: ArrayInput,
+        v: ArrayInput,
+        n: ArrayInput | None = None,
         *,
-        layer: Any = None,
-        mode: Literal["drop"] | None = None,
+        layer: ArrayLike | None = None,
+        mode: DropMode = None,
     ) -> Self:
         """Returns the cache with the first `n[i]` rows of `k[i]` and `v[i]` added to slot `i`.
 
@@ -156,13 +134,17 @@ class KVCache(Displayed):
         n, layer = self._read_n(n, k.shape[1]), self._read_layer(layer)
         if mode is None and all(map(is_known, (self.lengths, n, layer))):
             lengths = np.array(self.lengths).reshape(self.slots, -1)[:, layer]
-            counts = np.broadcast_to(n, lengths.shape)
-            if (full := counts > self.capacity - lengths).any():
-                i = full.argmax()
-                raise IndexError(kv_rows.FULL.format(slot=i, length=lengths[i], n=counts[i]))
+            kv_rows.room_rule(self.capacity)(lengths, np.broadcast_to(n, lengths.shape))
         return kv_rows.append(self, k, v, n, layer, checked=mode is None)
 
-    def attend(self, q: Any, n: Any = None, *, layer: Any = None, scale: Any = None) -> Array:
+    def attend(
+        self,
+        q: ArrayInput,
+        n: ArrayInput | None = None,
+        *,
+        layer: ArrayLike | None = None,
+        scale: ArrayLike | None = None,
+    ) -> Array:
         """Causal attention for the rows just appended, with no copy of the cache.
 
         Query `t` of slot `i` belongs to the `t`th of the last `n[i]` rows, and sees that row and
@@ -193,7 +175,9 @@ class KVCache(Displayed):
             raise ValueError(f"scale must be a scalar; got shape {np.shape(scale)}.")
         return kv_rows.attend(self, q, self._read_n(n, q.shape[1]), self._read_layer(layer), scale)
 
-    def mask(self, queries: int, n: Any = None, *, layer: Any = None) -> Array:
+    def mask(
+        self, queries: int, n: ArrayInput | None = None, *, layer: ArrayLike | None = None
+    ) -> Array:
         """Which rows of `k` and `v` the rows just appended may see, for attention of your own.
 
         Args:
@@ -209,7 +193,7 @@ class KVCache(Displayed):
         queries = static_size(queries, "queries")
         return kv_rows.mask(self, self._read_n(n, queries), self._read_layer(layer), queries)
 
-    def reset(self, slots: Any = None) -> Self:
+    def reset(self, slots: ArrayInput | None = None) -> Self:
         """Returns the cache with `slots` empty, and their `dropped` at 0.
 
         Only the counts change. What the slots held, NaN included, reaches no later result.
@@ -220,7 +204,7 @@ class KVCache(Displayed):
         self._check()
         return kv_rows.reset(self, self._read_slots(True if slots is None else slots, "slots"))
 
-    def truncate(self, lengths: Any) -> Self:
+    def truncate(self, lengths: ArrayInput) -> Self:
         """Returns the cache as if only the first `lengths[i]` rows had been appended to slot `i`.
 
         Dropped rows count: they are the end of the sequence, and the first to go. To take back `r`
@@ -236,10 +220,10 @@ class KVCache(Displayed):
             else (self.slots,)
         )
         return kv_rows.truncate(
-            self, integers(lengths, "lengths", shape, MAX_INDEX, "it counts rows")
+            self, bounded_integers(lengths, "lengths", shape, MAX_INDEX, "it counts rows")
         )
 
-    def copy_slot(self, source: Any, to: Any) -> Self:
+    def copy_slot(self, source: ArrayLike, to: ArrayInput) -> Self:
         """Returns the cache with the sequence in slot `source` also in the slots `to`.
 
         It reads the source through a temporary of one slot, so its cost follows the capacity.
@@ -249,7 +233,9 @@ class KVCache(Displayed):
             to: An index, a vector of them, or a boolean for each slot.
         """
         self._check()
-        source = integers(source, "source", (), self.slots - 1, f"there are {self.slots} slots")
+        source = bounded_integers(
+            source, "source", (), self.slots - 1, f"there are {self.slots} slots"
+        )
         return kv_rows.copy_slot(self, source, self._read_slots(to, "to"))
 
     def _summary(self) -> Summary:
@@ -281,7 +267,7 @@ class KVCache(Displayed):
             )
 
         require_alive(stored, "The KVCache")
-        return _bits.exactly(view, self.lengths)(stored)
+        return bits.exactly(view, self.lengths)(stored)
 
     def _check(self) -> None:
         for name in ("stored_k", "stored_v", "lengths", "dropped"):
@@ -292,20 +278,22 @@ class KVCache(Displayed):
                 "Use it under jax.vmap, or stack layers with KVCache.create(..., layers=)."
             )
 
-    def _read_n(self, n: Any, rows: int) -> Any:
+    def _read_n(self, n: ArrayInput | None, rows: int) -> Indices:
         why = f"each slot is given {rows} rows"
-        return integers(rows if n is None else n, "n", (self.slots,), rows, why)
+        return bounded_integers(rows if n is None else n, "n", (self.slots,), rows, why)
 
-    def _read_layer(self, layer: Any) -> Any:
+    def _read_layer(self, layer: ArrayLike | None) -> Indices:
         if self.layers is None and layer is not None:
             raise ValueError("layer needs a stacked cache, from KVCache.create(..., layers=).")
         if self.layers is None:
             return np.int32(0)
         if layer is None:
             raise ValueError(f"This KVCache stacks {self.layers} layers. Say which, with layer=.")
-        return integers(layer, "layer", (), self.layers - 1, f"there are {self.layers} layers")
+        return bounded_integers(
+            layer, "layer", (), self.layers - 1, f"there are {self.layers} layers"
+        )
 
-    def _read_slots(self, slots: Any, name: str) -> Any:
+    def _read_slots(self, slots: ArrayInput, name: str) -> Indices:
         value, kind = known_or_traced(slots, name)
         if value.ndim > 1 or (kind is bool and value.shape not in ((), (self.slots,))):
             raise ValueError(
@@ -314,7 +302,7 @@ class KVCache(Displayed):
             )
         if kind is bool:
             return value.astype(bool)
-        return integers(slots, name, None, self.slots - 1, f"there are {self.slots} slots")
+        return bounded_integers(slots, name, None, self.slots - 1, f"there are {self.slots} slots")
 
 
 def _shardings(sharding: Any) -> tuple[Any, Any]:

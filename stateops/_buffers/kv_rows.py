@@ -4,35 +4,66 @@ Here an ordinary cache is a stack of one layer. The layers of a head lie end to 
 is only an offset, while slots and heads stay axes that a mesh can split.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import checkify
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
 
-from stateops import _bits
 from stateops._buffers.attention import Window, attention
 from stateops._buffers.rows import row_sharding
-from stateops._kernels.segments import MAX_INDEX
-from stateops._ops.runtime_checks import report
-from stateops._ops.sequence_slice import sequence_slice
-from stateops._placement import Placement, place, replicated
-from stateops._tracing import broadcasting, mesh_of, vary_like
+from stateops._core import bits
+from stateops._core.checks import Indices, Rule, Violation, check
+from stateops._core.indices import MAX_INDEX
+from stateops._core.placement import Placement, place, replicated
+from stateops._core.tracing import broadcasting, mesh_of, vary_like
+from stateops._ops.ragged_copy.api import sequence_slice
 
-if TYPE_CHECKING:
-    from stateops._buffers.kv_cache import KVCache
 
-FULL = (
-    "Slot {slot} of the KVCache holds {length} rows and has no room for {n} more. Reset or "
-    'truncate it, raise the capacity, or pass mode="drop" to count such rows in `dropped`.'
-)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class CacheRows:
+    """The fields of a `KVCache`, which documents them, and the sizes that follow from them."""
+
+    stored_k: Array
+    stored_v: Array
+    lengths: Array
+    dropped: Array
+    layers: int | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def slots(self) -> int:
+        """The number of sequences."""
+        return self.lengths.shape[-2 if self.layers else -1]
+
+    @property
+    def capacity(self) -> int:
+        """The most rows that a slot holds."""
+        return self.stored_k.shape[-2]
+
+    @property
+    def heads(self) -> int:
+        """The number of key and value heads."""
+        return self.stored_k.shape[-4 if self.layers else -3]
+
+    @property
+    def head_dim(self) -> int:
+        """The size of a head."""
+        return self.stored_k.shape[-1]
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of the keys and values."""
+        return self.stored_k.dtype
+
+
+Cache = TypeVar("Cache", bound=CacheRows)
 
 
 def _rows(stored: Array) -> Array:
@@ -45,26 +76,26 @@ def _by_layer(counts: Array) -> Array:
     return counts.reshape(len(counts), -1)
 
 
-def _totals(cache: KVCache) -> Array:
+def _totals(cache: CacheRows) -> Array:
     """The length of each sequence with its dropped rows, `[slots, layers]`."""
     return _by_layer(cache.lengths + cache.dropped)
 
 
-def _is_layer(cache: KVCache, layer: Array) -> Array:
+def _is_layer(cache: CacheRows, layer: Array) -> Array:
     return jnp.arange(cache.layers or 1) == layer
 
 
-def _total_at(cache: KVCache, layer: Array) -> Array:
+def _total_at(cache: CacheRows, layer: Array) -> Array:
     """`[slots]`; 0 for a layer that doesn't exist."""
     return jnp.where(_is_layer(cache, layer), _totals(cache), 0).sum(1, dtype=np.int32)
 
 
-def _per_slot(x: Array, cache: KVCache) -> Array:
+def _per_slot(x: Array, cache: CacheRows) -> Array:
     """`x` broadcast to `[slots]`, and sharded as the slots are."""
     return _sharded(jnp.broadcast_to(x, (cache.slots,)), cache, *_spec(cache.lengths)[:1])
 
 
-def _by_head(x: Array, cache: KVCache) -> Array:
+def _by_head(x: Array, cache: CacheRows) -> Array:
     """`[slots, T, heads, head_dim]`, sharded as the cache is."""
     slots, heads, *_ = _spec(cache.stored_k)
     return _sharded(x, cache, slots, None, heads, None)
@@ -74,7 +105,7 @@ def _spec(x: Array) -> tuple[Any, ...]:
     return tuple(jax.typeof(x).sharding.spec)
 
 
-def _sharded(x: Array, cache: KVCache, *spec: Any) -> Array:
+def _sharded(x: Array, cache: CacheRows, *spec: Any) -> Array:
     """`x` split as `spec` says over the explicit axes, on which JAX wants operands to agree."""
     if _spec(x) == spec:
         return x
@@ -90,7 +121,7 @@ def _write(stored: Array, source: Array, axes: tuple[Any, Any], *segments: Array
     return slots(source, _rows(stored), *segments).reshape(stored.shape)
 
 
-def _next(cache: KVCache, k: Array, v: Array, totals: Array) -> Any:
+def _next(cache: Cache, k: Array, v: Array, totals: Array) -> Cache:
     totals = totals.reshape(cache.lengths.shape)
     lengths = jnp.minimum(totals, cache.capacity)
     return dataclasses.replace(
@@ -98,20 +129,29 @@ def _next(cache: KVCache, k: Array, v: Array, totals: Array) -> Any:
     )
 
 
-def _check_room(lengths: Array, n: Array, fits: Array) -> None:
-    i = jnp.argmax(fits < n)
-    checkify.check(jnp.all(fits == n), FULL, slot=i, length=lengths[i], n=n[i])
+def room_rule(capacity: int) -> Rule:
+    """The rule, on the lengths of the slots and the counts to append, that every row fits."""
+    return Rule(_overflows, (capacity,))
+
+
+def _overflows(xp: ModuleType, capacity: int, lengths: Indices, n: Indices) -> Iterator[Violation]:
+    yield Violation(
+        n > capacity - lengths,
+        "Slot {i} of the KVCache holds {length} rows and has no room for {n} more. Reset or "
+        'truncate it, raise the capacity, or pass mode="drop" to count such rows in `dropped`.',
+        {"length": lengths, "n": n},
+    )
 
 
 @functools.partial(jax.jit, static_argnames="checked")
-def append(cache: KVCache, k: Array, v: Array, n: Array, layer: Array, checked: bool) -> Any:
+def append(cache: Cache, k: Array, v: Array, n: Array, layer: Array, checked: bool) -> Cache:
     """Adds `n[i]` rows to slot `i`. With `checked`, `checkify` reports those that don't fit."""
     is_layer, totals = _is_layer(cache, layer), _totals(cache)
     n = jnp.where(is_layer.any(), _per_slot(jnp.clip(n, 0, k.shape[1]), cache), 0)
     lengths = jnp.minimum(_total_at(cache, layer), cache.capacity)
-    fits = jnp.minimum(n, cache.capacity - lengths)
     if checked:
-        lengths, n, fits = report(_check_room, lengths, n, fits)
+        lengths, n = check(room_rule(cache.capacity), lengths, n)
+    fits = jnp.minimum(n, cache.capacity - lengths)
     # `zeros_like` would lose an explicit sharding where no mesh is set.
     segments = fits, 0 * fits, layer * cache.capacity + lengths
     k, v = (
@@ -122,7 +162,7 @@ def append(cache: KVCache, k: Array, v: Array, n: Array, layer: Array, checked: 
     return _next(cache, k, v, totals + added)
 
 
-def _queries(cache: KVCache, n: Array, layer: Array, count: int) -> tuple[Array, Array, Array]:
+def _queries(cache: CacheRows, n: Array, layer: Array, count: int) -> tuple[Array, Array, Array]:
     """Each query's position, whether it is real, and whether its row is held: `[slots, T]`."""
     n, t = _per_slot(jnp.clip(n, 0, count), cache)[:, None], jnp.arange(count, dtype=np.int32)
     first = _total_at(cache, layer)[:, None] - n
@@ -133,7 +173,7 @@ def _queries(cache: KVCache, n: Array, layer: Array, count: int) -> tuple[Array,
 
 @functools.partial(jax.jit, static_argnames="count")
 @broadcasting()
-def mask(cache: KVCache, n: Array, layer: Array, count: int) -> Array:
+def mask(cache: CacheRows, n: Array, layer: Array, count: int) -> Array:
     """Which rows each of `count` queries sees."""
     position, _, held = _queries(cache, n, layer, count)
     return (held[..., None] & (jnp.arange(cache.capacity) <= position[..., None]))[:, None]
@@ -141,7 +181,7 @@ def mask(cache: KVCache, n: Array, layer: Array, count: int) -> Array:
 
 @jax.jit
 @broadcasting()
-def attend(cache: KVCache, q: Array, n: Array, layer: Array, scale: Any) -> Array:
+def attend(cache: CacheRows, q: Array, n: Array, layer: Array, scale: ArrayLike) -> Array:
     """Attention for the last `n[i]` rows of each slot."""
     slots, count, q_heads, head_dim = q.shape
     if not q.size:
@@ -167,7 +207,7 @@ def attend(cache: KVCache, q: Array, n: Array, layer: Array, scale: Any) -> Arra
     return _sharded(out, cache, *_spec(q)) if any(_spec(q)) else out
 
 
-def _chosen(cache: KVCache, slots: Array) -> Array:
+def _chosen(cache: CacheRows, slots: Array) -> Array:
     """Indices or booleans as a boolean for each slot."""
     if slots.dtype != bool:
         slots = (jnp.arange(cache.slots)[:, None] == replicated(slots).reshape(-1)).any(1)
@@ -175,13 +215,13 @@ def _chosen(cache: KVCache, slots: Array) -> Array:
 
 
 @jax.jit
-def reset(cache: KVCache, slots: Array) -> Any:
+def reset(cache: Cache, slots: Array) -> Cache:
     """Empties `slots`, given as indices or booleans."""
     return truncate(cache, jnp.where(_chosen(cache, slots), np.int32(0), MAX_INDEX))
 
 
 @jax.jit
-def truncate(cache: KVCache, lengths: Array) -> Any:
+def truncate(cache: Cache, lengths: Array) -> Cache:
     """Shortens each sequence to at most `lengths`."""
     # Clearing the rows would have XLA copy the cache, in a step that attends and then resets.
     if lengths.ndim < 2:
@@ -192,7 +232,7 @@ def truncate(cache: KVCache, lengths: Array) -> Any:
 
 @jax.jit
 @broadcasting()
-def copy_slot(cache: KVCache, source: Array, to: Array) -> Any:
+def copy_slot(cache: Cache, source: Array, to: Array) -> Cache:
     """Copies the sequence in `source` to the slots `to`."""
     is_source = _per_slot(jnp.arange(cache.slots) == source, cache)
     to = (_chosen(cache, to) & ~is_source & is_source.any())[:, None]
@@ -201,7 +241,7 @@ def copy_slot(cache: KVCache, source: Array, to: Array) -> Any:
     n = jnp.where(to, jnp.minimum(totals, cache.capacity), 0)
     starts = 0 * n + jnp.arange(cache.layers or 1, dtype=np.int32) * cache.capacity
     k, v = (
-        _write(x, _bits.exactly(_slot, source)(_rows(x)), (None, 0), n, starts, starts)
+        _write(x, bits.exactly(_slot, source)(_rows(x)), (None, 0), n, starts, starts)
         for x in (cache.stored_k, cache.stored_v)
     )
     return _next(cache, k, v, totals)

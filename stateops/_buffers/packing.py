@@ -1,31 +1,36 @@
 """Sequences of different lengths, end to end or padded."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, Literal
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental import checkify
 from jax.tree_util import keystr
 
-from stateops._arrays import as_array, describe, is_numbers, known_or_traced
-from stateops._buffers.arguments import check_mode, integers, static_size
 from stateops._buffers.rows import copy_rows, zero_rows
-from stateops._kernels.segments import MAX_INDEX
-from stateops._ops.runtime_checks import report
-from stateops._ops.segment_checks import saturate
-from stateops._placement import replicated
-from stateops._tracing import vary_like
+from stateops._core.arrays import as_array, describe, is_numbers
+from stateops._core.checks import Indices, Rule, Violation, check
+from stateops._core.indices import (
+    MAX_INDEX,
+    DropMode,
+    bounded_integers,
+    check_mode,
+    read_integers,
+    saturate,
+    static_size,
+)
+from stateops._core.placement import replicated
+from stateops._core.tracing import vary_like
+from stateops._core.types import ArrayInput, PyTree, Tree
 
-_DROP = 'or pass mode="drop" to leave such rows out.'
-_TOO_LONG = "Sequence {i} has {n} rows, but a padded one holds {limit}. Pad to more, " + _DROP
-_TOO_MANY = "Sequence {i} ends past the {limit} packed rows. Pack into more, " + _DROP
+Result = TypeVar("Result")
 
 
-def pack(padded: Any, lengths: Any, size: int, *, mode: Literal["drop"] | None = None) -> Any:
+def pack(padded: Tree, lengths: ArrayInput, size: int, *, mode: DropMode = None) -> Tree:
     """Puts the first `lengths[i]` rows of each `padded[i]` end to end.
 
     Args:
@@ -38,6 +43,10 @@ def pack(padded: Any, lengths: Any, size: int, *, mode: Literal["drop"] | None =
 
     Returns:
         `[size, ...]` for each array, with zeros after the last row.
+
+    Examples:
+        >>> print(so.pack(jnp.array([[1, 2, 9], [3, 9, 9]]), [2, 1], size=4))
+        [1 2 3 0]
     """
     padded, (count, max_length) = _read_arrays(padded, "padded", "[B, T, ...]", 2)
     size = static_size(size, "size")
@@ -47,9 +56,7 @@ def pack(padded: Any, lengths: Any, size: int, *, mode: Literal["drop"] | None =
     return _pack(padded, lengths, size)
 
 
-def unpack(
-    packed: Any, lengths: Any, max_length: int, *, mode: Literal["drop"] | None = None
-) -> Any:
+def unpack(packed: Tree, lengths: ArrayInput, max_length: int, *, mode: DropMode = None) -> Tree:
     """The inverse of `pack`: gives each sequence `max_length` rows, padded with zeros.
 
     Args:
@@ -60,6 +67,11 @@ def unpack(
 
     Returns:
         `[B, max_length, ...]` for each array.
+
+    Examples:
+        >>> print(so.unpack(jnp.array([1, 2, 3]), [2, 1], max_length=3))
+        [[1 2 0]
+         [3 0 0]]
     """
     packed, (size,) = _read_arrays(packed, "packed", "[size, ...]", 1)
     max_length = static_size(max_length, "max_length")
@@ -67,14 +79,14 @@ def unpack(
 
 
 def packed_map(
-    fn: Callable[[Any, Array], Any],
-    packed: Any,
-    lengths: Any,
+    fn: Callable[[Tree, Array], Result],
+    packed: Tree,
+    lengths: ArrayInput,
     max_length: int,
     batch_size: int,
     *,
-    mode: Literal["drop"] | None = None,
-) -> Any:
+    mode: DropMode = None,
+) -> Result:
     """Applies a function of padded sequences to packed ones, `batch_size` at a time.
 
     Only one batch is ever padded, so memory follows `batch_size`. This is PopART's
@@ -95,6 +107,11 @@ def packed_map(
 
     Returns:
         The results of `fn`, `[size, ...]`, each in the row of its input; zeros after the last.
+
+    Examples:
+        >>> running_sum = lambda x, n: jnp.cumsum(x, axis=1)
+        >>> print(so.packed_map(running_sum, jnp.ones(5, int), [3, 2], max_length=3, batch_size=1))
+        [1 2 3 1 2]
     """
     packed, (size,) = _read_arrays(packed, "packed", "[size, ...]", 1)
     max_length = static_size(max_length, "max_length")
@@ -105,7 +122,7 @@ def packed_map(
     whole = count - count % batch_size if count else 0
 
     @jax.jit  # so that `fn` is traced once for its shapes and for the loop
-    def apply(padded: Any, n: Array) -> Any:
+    def apply(padded: PyTree, n: Array) -> Any:
         result, shape = _read_arrays(fn(padded, n), "fn's result", "[b, max_length, ...]", 2)
         if shape != (len(n), max_length):
             raise ValueError(
@@ -117,7 +134,7 @@ def packed_map(
     def run(n: Array, starts: Array) -> Any:
         return apply(_to_padded(packed, n, starts, max_length), n)
 
-    def step(out: Any, batch: tuple[Array, Array]) -> tuple[Any, None]:
+    def step(out: PyTree, batch: tuple[Array, Array]) -> tuple[Any, None]:
         return _to_packed(run(*batch), out, *batch), None
 
     like = jax.eval_shape(run, *(x[:batch_size] for x in segments))
@@ -129,26 +146,34 @@ def packed_map(
     return out
 
 
-def segment_ids(lengths: Any, size: int, *, mode: Literal["drop"] | None = None) -> Array:
+def segment_ids(lengths: ArrayInput, size: int, *, mode: DropMode = None) -> Array:
     """For each of `size` packed rows, the index of its sequence, in int32.
 
     Rows after the last sequence get `len(lengths)`, which `jax.ops.segment_sum` leaves out. `mode`
     is as for `pack`.
+
+    Examples:
+        >>> print(so.segment_ids([2, 1], size=4))
+        [0 0 1 2]
     """
     size = static_size(size, "size")
     return _locate(_read_lengths(lengths, size, MAX_INDEX, mode), size)[0]
 
 
-def segment_positions(lengths: Any, size: int, *, mode: Literal["drop"] | None = None) -> Array:
+def segment_positions(lengths: ArrayInput, size: int, *, mode: DropMode = None) -> Array:
     """For each of `size` packed rows, its position within its sequence, in int32.
 
     Rows after the last sequence get 0. `mode` is as for `pack`.
+
+    Examples:
+        >>> print(so.segment_positions([2, 1], size=4))
+        [0 1 0 0]
     """
     size = static_size(size, "size")
     return _locate(_read_lengths(lengths, size, MAX_INDEX, mode), size)[1]
 
 
-def _read_arrays(tree: Any, name: str, needs: str, axes: int) -> tuple[Any, tuple[int, ...]]:
+def _read_arrays(tree: PyTree, name: str, needs: str, axes: int) -> tuple[Any, tuple[int, ...]]:
     """`tree` with arrays for leaves, and the first `axes` sizes, which they must share."""
     structure: Any
     leaves, structure = jax.tree.flatten_with_path(tree, is_leaf=is_numbers)
@@ -165,34 +190,23 @@ def _read_arrays(tree: Any, name: str, needs: str, axes: int) -> tuple[Any, tupl
     return structure.unflatten(arrays), arrays[0].shape[:axes]
 
 
-def _read_lengths(lengths: Any, size: int, max_length: int, mode: str | None) -> Any:
+def _read_lengths(lengths: ArrayInput, size: int, max_length: int, mode: DropMode) -> Indices:
     check_mode(mode)
     if mode == "drop":
-        given, kind = known_or_traced(lengths, "lengths")
-        lengths = saturate(given).clip(0) if kind is int else lengths
-    lengths = integers(lengths, "lengths", None, MAX_INDEX, "it counts rows")
-    if lengths.ndim != 1:
-        raise ValueError(f"lengths must be a vector; got shape {lengths.shape}.")
-    if mode == "drop" or not len(lengths):
-        return lengths
-    if not isinstance(lengths, np.ndarray):
-        return report(_checker(size, max_length), lengths)[0]
-    if (bad := lengths > max_length).any():
-        raise IndexError(_TOO_LONG.format(i=bad.argmax(), n=lengths[bad][0], limit=max_length))
-    if (bad := np.cumsum(lengths, dtype=np.int64) > size).any():
-        raise IndexError(_TOO_MANY.format(i=bad.argmax(), limit=size))
-    return lengths
+        lengths = saturate(read_integers(lengths, "lengths")).clip(0)
+    counts = bounded_integers(lengths, "lengths", None, MAX_INDEX, "it counts rows")
+    if counts.ndim != 1:
+        raise ValueError(f"lengths must be a vector; got shape {counts.shape}.")
+    return counts if mode == "drop" else check(Rule(_overflows, (size, max_length)), counts)[0]
 
 
-@functools.lru_cache(maxsize=256)
-def _checker(size: int, max_length: int) -> Callable[[Array], None]:
-    def check(lengths: Array) -> None:
-        i = jnp.argmax(bad := lengths > max_length)
-        checkify.check(~bad.any(), _TOO_LONG, i=i, n=lengths[i], limit=jnp.int32(max_length))
-        i = jnp.argmax(bad := _ends(lengths, size + 1) > size)
-        checkify.check(~bad.any(), _TOO_MANY, i=i, limit=jnp.int32(size))
-
-    return check
+def _overflows(xp: ModuleType, size: int, max_length: int, n: Indices) -> Iterator[Violation]:
+    fix = 'or pass mode="drop" to leave such rows out.'
+    too_long = f"Sequence {{i}} has {{n}} rows, but a padded one holds {max_length}."
+    yield Violation(n > max_length, f"{too_long} Pad to more, {fix}", {"n": n})
+    ends = np.cumsum(n, dtype=np.int64) if xp is np else _ends(n, size + 1)
+    too_many = f"Sequence {{i}} ends past the {size} packed rows."
+    yield Violation(ends > size, f"{too_many} Pack into more, {fix}", {})
 
 
 def _ends(lengths: Array, size: int) -> Array:
@@ -209,13 +223,13 @@ def _segments(lengths: Array, size: int, max_length: int) -> tuple[Array, Array]
     return jnp.minimum(edges[1:] - edges[:-1], max_length), edges[:-1]
 
 
-def _to_packed(padded: Any, packed: Any, n: Array, starts: Array) -> Any:
+def _to_packed(padded: PyTree, packed: PyTree, n: Array, starts: Array) -> Any:
     count, max_length = jax.tree.leaves(padded)[0].shape[:2]
     rows = jax.tree.map(lambda x: x.reshape(count * max_length, *x.shape[2:]), padded)
     return copy_rows(rows, packed, n, jnp.arange(count, dtype=np.int32) * max_length, starts)
 
 
-def _to_padded(packed: Any, n: Array, starts: Array, max_length: int) -> Any:
+def _to_padded(packed: PyTree, n: Array, starts: Array, max_length: int) -> Any:
     count = len(n)
     blank = jax.tree.map(lambda x: zero_rows(count * max_length, x), packed)
     rows = copy_rows(packed, blank, n, starts, jnp.arange(count, dtype=np.int32) * max_length)
@@ -223,14 +237,14 @@ def _to_padded(packed: Any, n: Array, starts: Array, max_length: int) -> Any:
 
 
 @functools.partial(jax.jit, static_argnames="size")
-def _pack(padded: Any, lengths: Array, size: int) -> Any:
+def _pack(padded: PyTree, lengths: Array, size: int) -> Any:
     blank = jax.tree.map(lambda x: zero_rows(size, x, 2), padded)
     max_length = jax.tree.leaves(padded)[0].shape[1]
     return _to_packed(padded, blank, *_segments(lengths, size, max_length))
 
 
 @functools.partial(jax.jit, static_argnames="max_length")
-def _unpack(packed: Any, lengths: Array, max_length: int) -> Any:
+def _unpack(packed: PyTree, lengths: Array, max_length: int) -> Any:
     size = len(jax.tree.leaves(packed)[0])
     n, starts = _segments(lengths, size, max_length)
     return _to_padded(packed, n, starts, max_length)

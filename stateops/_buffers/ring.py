@@ -11,14 +11,15 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import keystr
 
-from stateops import _compat
-from stateops._arrays import as_array, describe, require_alive
-from stateops._buffers.arguments import integers, static_size
-from stateops._buffers.rows import copy_rows, numbers, placed_zeros, read_sharding, zero_rows
-from stateops._display import Displayed, Gauge, Summary, is_array, named_leaves, peek
-from stateops._kernels.case import Target, target_of
-from stateops._kernels.segments import never
-from stateops._tracing import is_known, mesh_of
+from stateops._buffers.rows import copy_rows, placed_zeros, read_sharding, zero_rows
+from stateops._core import compat
+from stateops._core.arrays import as_array, describe, require_alive
+from stateops._core.indices import bounded_integers, static_size
+from stateops._core.ordering import opaque_false
+from stateops._core.tracing import is_known, mesh_of
+from stateops._core.types import ArrayInput, PyTree
+from stateops._dispatch.target import Target, target_of
+from stateops._display.summary import Displayed, Gauge, Summary, is_array, named_leaves, peek
 
 
 @jax.tree_util.register_dataclass
@@ -34,15 +35,24 @@ class RingBuffer(Displayed):
             fill it from index 0, and the rest are zero.
         cursor: The index that the next row goes to, an int32 scalar.
         size: The number of rows held, an int32 scalar.
+
+    Examples:
+        >>> ring = so.RingBuffer.create(3, example=0).push(jnp.arange(5))
+        >>> print(ring.latest(2), ring.size)
+        [3 4] 3
     """
 
-    stored: Any
+    stored: PyTree
     cursor: Array
     size: Array
 
     @classmethod
     def create(
-        cls, capacity: int, example: Any, *, sharding: NamedSharding | PartitionSpec | None = None
+        cls,
+        capacity: int,
+        example: PyTree,
+        *,
+        sharding: NamedSharding | PartitionSpec | None = None,
     ) -> Self:
         """Returns an empty ring.
 
@@ -76,7 +86,7 @@ class RingBuffer(Displayed):
         """The most rows that the ring holds."""
         return jax.tree.leaves(self.stored)[0].shape[self.cursor.ndim]
 
-    def push(self, rows: Any, n: Any = None) -> Self:
+    def push(self, rows: PyTree, n: ArrayInput | None = None) -> Self:
         """Returns the ring with the first `n` of `rows` added, over the oldest once it is full.
 
         Args:
@@ -85,7 +95,7 @@ class RingBuffer(Displayed):
         """
         return _push(self, *self._read_rows(rows, n))
 
-    def swap(self, rows: Any, n: Any = None) -> tuple[Self, Any]:
+    def swap(self, rows: PyTree, n: ArrayInput | None = None) -> tuple[Self, PyTree]:
         """As `push`, and also returns the rows overwritten, copying no others.
 
         Returns:
@@ -95,14 +105,14 @@ class RingBuffer(Displayed):
         """
         return _swap(self, *self._read_rows(rows, n))
 
-    def latest(self, k: int) -> Any:
+    def latest(self, k: int) -> PyTree:
         """The last `k` rows, oldest first. If the ring holds fewer, zeros come before them."""
         self._check()
         if (k := static_size(k, "k")) > self.capacity:
             raise IndexError(f"k is {k}, but the ring holds at most {self.capacity} rows.")
         return _latest(self, k)
 
-    def sample(self, key: Array, k: int) -> Any:
+    def sample(self, key: Array, k: int) -> PyTree:
         """`k` of the rows held, drawn uniformly and with replacement.
 
         Raises:
@@ -137,7 +147,7 @@ class RingBuffer(Displayed):
                 "Use it under jax.vmap."
             )
 
-    def _read_rows(self, rows: Any, n: Any) -> tuple[Any, Any]:
+    def _read_rows(self, rows: PyTree, n: ArrayInput | None) -> tuple[Any, Any]:
         self._check()
         structure: Any
         stored, structure = jax.tree.flatten_with_path(self.stored)
@@ -169,7 +179,7 @@ class RingBuffer(Displayed):
                 )
             arrays.append(x)
         count = len(arrays[0])
-        n = integers(count if n is None else n, "n", (), count, f"{count} rows are given")
+        n = bounded_integers(count if n is None else n, "n", (), count, f"{count} rows are given")
         return structure.unflatten(arrays), n
 
 
@@ -192,7 +202,7 @@ def _read(ring: RingBuffer, count: int, start: Array, n: Array, at: Any) -> Any:
     return copy_rows(ring.stored, blank, *_around(start, n, at, ring.capacity))
 
 
-def _count(rows: Any) -> int:
+def _count(rows: PyTree) -> int:
     return len(jax.tree.leaves(rows)[0])
 
 
@@ -203,20 +213,20 @@ def _one_loop(ring: RingBuffer) -> bool:
     """
     leaves = jax.tree.leaves(ring.stored)
     alone = target_of(*leaves) == Target("cpu") and mesh_of(*map(jax.typeof, leaves)).empty
-    return _compat.CPU_FUSES_WIDE_LOOPS and alone and len(leaves) > 1
+    return compat.CPU_FUSES_WIDE_LOOPS and alone and len(leaves) > 1
 
 
 @jax.jit
-def _push(ring: RingBuffer, rows: Any, n: Array, after: Any = None) -> Any:
+def _push(ring: RingBuffer, rows: PyTree, n: Array, after: PyTree = None) -> Any:
     """`after` is a pytree like `rows`, read from the ring, that the writes wait for."""
     capacity, n = ring.capacity, jnp.clip(n, 0, _count(rows))
     kept = jnp.minimum(n, capacity)
     start = _advance(ring.cursor, n - kept, capacity)
     lengths, inside, outside = _around(start, kept, n - kept, capacity)
 
-    def write(stored: Any, run: tuple[Array, Array, Array]) -> tuple[Any, None]:
+    def write(stored: PyTree, run: tuple[Array, Array, Array]) -> tuple[Any, None]:
         def leaf(new: Array, old: Array, read: Array | None = None) -> Array:
-            n = run[0] if read is None else jnp.where(never(numbers(read)[:1]).any(), 0, run[0])
+            n = run[0] if read is None else jnp.where(opaque_false(read[:1]).any(), 0, run[0])
             return copy_rows(new, old, n, *run[1:])
 
         return jax.tree.map(leaf, rows, stored, *([] if after is None else [after])), None
@@ -232,7 +242,7 @@ def _push(ring: RingBuffer, rows: Any, n: Array, after: Any = None) -> Any:
 
 
 @jax.jit
-def _swap(ring: RingBuffer, rows: Any, n: Array) -> Any:
+def _swap(ring: RingBuffer, rows: PyTree, n: Array) -> Any:
     capacity, count = ring.capacity, _count(rows)
     n = jnp.clip(n, 0, count)
     evicted = _read(ring, count, ring.cursor, jnp.minimum(n, capacity), 0)
@@ -242,13 +252,13 @@ def _swap(ring: RingBuffer, rows: Any, n: Array) -> Any:
 
 
 @functools.partial(jax.jit, static_argnames="k")
-def _latest(ring: RingBuffer, k: int) -> Any:
+def _latest(ring: RingBuffer, k: int) -> PyTree:
     # Rows not yet filled are zero, and lie just before index 0.
     return _read(ring, k, _advance(ring.cursor, -k, ring.capacity), jnp.int32(k), 0)
 
 
 @functools.partial(jax.jit, static_argnames="k")
-def _sample(ring: RingBuffer, key: Array, k: int) -> Any:
+def _sample(ring: RingBuffer, key: Array, k: int) -> PyTree:
     index = jax.random.randint(key, (k,), 0, ring.size, np.int32)
     blank = jax.tree.map(functools.partial(zero_rows, k), ring.stored)
     return copy_rows(ring.stored, blank, jnp.ones_like(index), index, jnp.arange(k, dtype=np.int32))

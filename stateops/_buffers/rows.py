@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
-from stateops._arrays import is_key
-from stateops._ops.sequence_slice import sequence_slice
-from stateops._placement import Placement, named, place
-from stateops._tracing import is_eager
+from stateops._core.arrays import is_key
+from stateops._core.placement import Placement, named, place
+from stateops._core.tracing import is_eager
+from stateops._core.types import ArrayInput, Tree
+from stateops._ops.ragged_copy.api import sequence_slice
 
 
 def row_sharding(axes: int, like: Any, skip: int = 1) -> NamedSharding | None:
@@ -26,7 +28,7 @@ def zero_rows(count: int, like: Any, skip: int = 1) -> Array:
     return jnp.zeros(shape, like.dtype, out_sharding=row_sharding(1, like, skip))
 
 
-def read_sharding(sharding: Any) -> NamedSharding:
+def read_sharding(sharding: NamedSharding | PartitionSpec) -> NamedSharding:
     """The `sharding` argument of a `create`, with a `PartitionSpec` put on the current mesh."""
     if isinstance(sharding, PartitionSpec):
         return named(sharding, jnp.zeros(()), "sharding")
@@ -35,7 +37,7 @@ def read_sharding(sharding: Any) -> NamedSharding:
     return sharding
 
 
-def placed_zeros(shape: tuple[int, ...], dtype: Any, sharding: NamedSharding | None) -> Array:
+def placed_zeros(shape: tuple[int, ...], dtype: DTypeLike, sharding: NamedSharding | None) -> Array:
     """Zeros in a buffer of their own, of which no device ever holds more than its shard."""
     if sharding is None or is_eager():
         return jnp.zeros(shape, dtype, device=sharding)
@@ -47,7 +49,7 @@ def numbers(x: Array) -> Array:
     return jax.random.key_data(x) if is_key(x) else x
 
 
-def copy_rows(source: Any, destination: Any, *segments: Any) -> Any:
+def copy_rows(source: Tree, destination: Tree, *segments: ArrayInput) -> Tree:
     """`sequence_slice` for each leaf, PRNG keys included."""
 
     def leaf(source: Array, destination: Array) -> Array:

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 from flax.linen import dot_product_attention
 from jax import Array
 from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
 
-from stateops._arrays import describe
-from stateops._buffers.arguments import integers, static_size
 from stateops._buffers.kv_cache import KVCache
-from stateops._tracing import broadcasting
+from stateops._core.arrays import describe
+from stateops._core.indices import bounded_integers, static_size
+from stateops._core.tracing import broadcasting
+from stateops._core.types import ArrayInput
 
 Rotary = Callable[[Array, Array], Array]
 
@@ -46,7 +48,7 @@ def empty_cache(k: Array, capacity: int) -> KVCache:
     return KVCache.create(slots, capacity, heads, head_dim, k.dtype, sharding=sharding)
 
 
-def refuse_in_decode(mask: Any, positions: Any) -> None:
+def refuse_in_decode(mask: ArrayLike | None, positions: ArrayLike | None) -> None:
     """Refuses the options that the cache has no record of for earlier tokens."""
     if mask is not None or positions is not None:
         raise ValueError(
@@ -58,7 +60,13 @@ def refuse_in_decode(mask: Any, positions: Any) -> None:
 
 @broadcasting()
 def uncached(
-    q: Array, k: Array, v: Array, n: Any, rotary: Rotary | None, mask: Any, positions: Any
+    q: Array,
+    k: Array,
+    v: Array,
+    n: ArrayInput | None,
+    rotary: Rotary | None,
+    mask: ArrayLike | None,
+    positions: ArrayLike | None,
 ) -> Array:
     """Causal attention among `[batch..., length, heads, head_dim]`. Padding gives zeros."""
     *batch, length, heads, _ = q.shape
@@ -89,7 +97,13 @@ def uncached(
 
 @broadcasting()
 def cached(
-    cache: KVCache, q: Array, k: Array, v: Array, n: Any, rotary: Rotary | None, layer: Any = None
+    cache: KVCache,
+    q: Array,
+    k: Array,
+    v: Array,
+    n: ArrayInput | None,
+    rotary: Rotary | None,
+    layer: ArrayLike | None = None,
 ) -> tuple[KVCache, Array]:
     """Appends to `cache`, whose slots are the batch axes flattened, and attends over it."""
     if not isinstance(cache, KVCache):
@@ -111,16 +125,16 @@ def cached(
     return cache, y.reshape(q.shape)
 
 
-def _next_positions(cache: KVCache, layer: Any) -> Array:
+def _next_positions(cache: KVCache, layer: ArrayLike | None) -> Array:
     # A missing or needless `layer` is refused by the append that follows.
     if cache.layers is None:
         return cache.lengths
     return jnp.take(cache.lengths, 0 if layer is None else layer, axis=1, mode="clip")
 
 
-def _read_n(n: Any, q: Array) -> Any:
+def _read_n(n: ArrayInput, q: Array) -> Any:
     *batch, length, _, _ = q.shape
-    n = integers(n, "n", tuple(batch), length, f"each row of x has {length} tokens")
+    n = bounded_integers(n, "n", tuple(batch), length, f"each row of x has {length} tokens")
     return jnp.broadcast_to(n, batch)
 
 

@@ -12,9 +12,9 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-from flax import nnx
 
-from stateops._tracing import is_eager
+from stateops._core.tracing import is_eager
+from stateops._flax.import_nnx import nnx
 
 # Flax's accessors cost microseconds for each Variable, so use the slots, as `nnx.jit_partial` does.
 _get_value = operator.attrgetter("_raw_value")

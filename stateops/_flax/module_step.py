@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from flax import nnx
 from jax.tree_util import keystr
 
+from stateops._core.tracing import is_eager
 from stateops._flax.graph import Graph, Values
+from stateops._flax.import_nnx import nnx
 from stateops._steps.jit import Step, flatten, jit, name_of
-from stateops._tracing import is_eager
 
 _CONSTANTS = "_module_arrays"  # the keyword that carries arrays which aren't in Variables
 

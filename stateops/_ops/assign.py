@@ -6,14 +6,15 @@ import jax
 from jax import Array
 from jax.tree_util import keystr
 
-from stateops._arrays import as_buffer, conform, is_numbers
+from stateops._core.arrays import as_buffer, conform, is_numbers
+from stateops._core.ownership import fresh, unshared, updater
+from stateops._core.placement import place, placement_of
+from stateops._core.tracing import detached, is_eager, vary_like
+from stateops._core.types import PyTree, Tree
 from stateops._ops.forward_mode import with_vjp
-from stateops._ownership import fresh, unshared, updater
-from stateops._placement import place, placement_of
-from stateops._tracing import detached, is_eager, vary_like
 
 
-def assign(lhs: Any, rhs: Any) -> Any:
+def assign(lhs: Tree, rhs: PyTree) -> Tree:
     """Returns the values of `rhs` as the next value of `lhs`, leaf by leaf.
 
     Nothing is broadcast or cast, except that Python numbers and weakly typed values take the dtype
@@ -29,6 +30,11 @@ def assign(lhs: Any, rhs: Any) -> Any:
     Raises:
         ValueError: A structure or shape differs, or a number doesn't fit its dtype.
         TypeError: A dtype differs.
+
+    Examples:
+        >>> state = so.assign({"step": jnp.int32(0)}, {"step": 5})
+        >>> state["step"]
+        Array(5, dtype=int32)
     """
     old, new, tree = _pair(lhs, rhs)
     if is_eager():
@@ -36,10 +42,16 @@ def assign(lhs: Any, rhs: Any) -> Any:
     return tree.unflatten(map(overwrite, old, new))
 
 
-def assign_inplace(lhs: Any, rhs: Any) -> Any:
+def assign_inplace(lhs: Tree, rhs: PyTree) -> Tree:
     """As `assign`, but donates `lhs` and returns its buffers, refilled.
 
     `lhs` is consumed only outside transformations, and only once every check has passed.
+
+    Examples:
+        >>> old = jnp.zeros(2)
+        >>> new = so.assign_inplace(old, [1.0, 2.0])
+        >>> print(new, old.is_deleted())
+        [1. 2.] True
     """
     if not is_eager():
         return assign(lhs, rhs)
@@ -69,14 +81,14 @@ def overwrite(old: Array, new: Array) -> Array:
     return _assign(old, vary_like(new, old))
 
 
-def _second(old: Any, new: Any) -> Any:
+def _second(old: Tree, new: Tree) -> Tree:
     return new
 
 
 _assign = with_vjp(_second, lambda old, new: (new, None), lambda _, cotangent: (None, cotangent))
 
 
-def _pair(lhs: Any, rhs: Any) -> tuple[list[Array], list[Array], Any]:
+def _pair(lhs: PyTree, rhs: PyTree) -> tuple[list[Array], list[Array], Any]:
     """The leaves of both sides as arrays, checked against each other."""
     tree: Any
     leaves, tree = jax.tree.flatten_with_path(lhs, is_leaf=is_numbers)
@@ -94,7 +106,7 @@ def _pair(lhs: Any, rhs: Any) -> tuple[list[Array], list[Array], Any]:
     return old, new, tree
 
 
-def _structure_error(lhs: Any, rhs: Any) -> ValueError:
+def _structure_error(lhs: PyTree, rhs: PyTree) -> ValueError:
     (left, left_tree), (right, right_tree) = (
         jax.tree.flatten_with_path(side, is_leaf=is_numbers) for side in (lhs, rhs)
     )

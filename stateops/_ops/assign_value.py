@@ -11,10 +11,11 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from stateops._arrays import as_array, cast, kind_of, on_host
-from stateops._ownership import fresh
-from stateops._placement import replicated
-from stateops._tracing import is_eager, is_known
+from stateops._core.arrays import cast, kind_of, known_or_traced
+from stateops._core.ownership import fresh
+from stateops._core.placement import replicated
+from stateops._core.tracing import is_eager
+from stateops._core.types import ArrayInput
 
 _DEFAULTS: dict[Any, Any] = {
     bool: np.bool_,
@@ -24,7 +25,9 @@ _DEFAULTS: dict[Any, Any] = {
 }
 
 
-def assign_value(shape: int | Sequence[int], values: Any, dtype: DTypeLike | None = None) -> Array:
+def assign_value(
+    shape: int | Sequence[int], values: ArrayInput, dtype: DTypeLike | None = None
+) -> Array:
     """Returns a constant of `shape`, filled in row-major order from `values`.
 
     Args:
@@ -38,14 +41,14 @@ def assign_value(shape: int | Sequence[int], values: Any, dtype: DTypeLike | Non
     Raises:
         ValueError: The count is wrong, or `dtype` can't hold a value, such as 0.5 or 300 in int8.
         TypeError: `values` aren't numbers, or they are complex and `dtype` isn't.
+
+    Examples:
+        >>> so.assign_value((2, 2), [1, 2, 3, 4], jnp.int8)
+        Array([[1, 2],
+               [3, 4]], dtype=int8)
     """
     sizes = _sizes(shape)
-    array: Any
-    if not all(map(is_known, jax.tree.leaves(values))):
-        array = as_array(values, "values")
-        kind = kind_of(array.dtype)
-    else:
-        array, kind = on_host(values, "values")
+    array, kind = known_or_traced(values, "values")
     if array.ndim > 1:
         raise ValueError(f"values must be flat, but has shape {array.shape}. Ravel it first.")
     if array.size != math.prod(sizes):

@@ -18,6 +18,11 @@ def forward_mode() -> Iterator[None]:
     JAX refuses forward-mode differentiation of a `custom_vjp`, so inside this context the operators
     leave that wrapper out. Values and gradients stay the same, but `tensor_remap` leaves the
     placement of cotangents to JAX.
+
+    Examples:
+        >>> with so.forward_mode():
+        ...     print(jax.jacfwd(lambda x: so.assign(x, 2 * x))(1.0))
+        2.0
     """
     with _forward(True):
         yield

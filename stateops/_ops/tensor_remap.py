@@ -8,16 +8,21 @@ from jax import Array
 from jax.experimental.layout import Format, Layout
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from stateops._arrays import as_array, require_alive
+from stateops._core.arrays import as_array, require_alive
+from stateops._core.indices import check_option
+from stateops._core.ownership import fresh
+from stateops._core.placement import Placement, named, place, placement_of
+from stateops._core.tracing import is_eager
+from stateops._core.types import ArrayInput, ArraySpec
 from stateops._ops.forward_mode import with_vjp
-from stateops._ownership import fresh
-from stateops._placement import Placement, named, place, placement_of
-from stateops._tracing import is_eager
 
 Remap = Literal["fwd_bwd_reverse", "fwd_bwd", "fwd"]
+Destination = ArraySpec | Sharding | PartitionSpec | Layout | Format | None
 
 
-def tensor_remap(x: Any, to: Any = None, *, remap: Remap = "fwd_bwd_reverse") -> Array:
+def tensor_remap(
+    x: ArrayInput, to: Destination = None, *, remap: Remap = "fwd_bwd_reverse"
+) -> Array:
     """Returns the values of `x` with another sharding or layout.
 
     Under `jit`, JAX shows an array's sharding only on explicit mesh axes, and never its layout. A
@@ -33,9 +38,13 @@ def tensor_remap(x: Any, to: Any = None, *, remap: Remap = "fwd_bwd_reverse") ->
 
     Returns:
         The remapped array; called eagerly, in a fresh buffer.
+
+    Examples:
+        >>> sharding = jax.NamedSharding(jax.make_mesh((1,), ("x",)), jax.P("x"))
+        >>> so.tensor_remap(jnp.ones(4), sharding).sharding == sharding
+        True
     """
-    if remap not in get_args(Remap):
-        raise ValueError(f"remap must be one of {get_args(Remap)}; got {remap!r}.")
+    check_option(remap, "remap", get_args(Remap))
     x = as_array(x, "x")
     target = _target(to, x)
     if is_eager():

@@ -1,25 +1,25 @@
 """`assign_variable` and `read_variable`: the operators on `Resources`."""
 
-import functools
-from typing import Any
+from collections.abc import Iterator
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import checkify
 from jax.typing import DTypeLike
 
-from stateops import _bits
-from stateops._arrays import as_array, conform, describe, require_alive
+from stateops._core import bits
+from stateops._core.arrays import as_array, conform, describe, require_alive
+from stateops._core.checks import Rule, Violation, check
+from stateops._core.ownership import fresh
+from stateops._core.tracing import is_eager
+from stateops._core.types import ArrayInput
 from stateops._ops.assign import overwrite
-from stateops._ops.runtime_checks import report
-from stateops._ownership import fresh
-from stateops._resources import Resources, as_id, replaced
-from stateops._tracing import is_eager
+from stateops._ops.resources import ResourceId, Resources, as_id, replaced
 
 
-def assign_variable(resources: Resources, resource_id: Any, value: Any) -> Resources:
+def assign_variable(resources: Resources, resource_id: ResourceId, value: ArrayInput) -> Resources:
     """Returns `resources` with one variable set to `value`.
 
     The first assignment creates the variable, and a later one may change its shape and dtype.
@@ -34,6 +34,11 @@ def assign_variable(resources: Resources, resource_id: Any, value: Any) -> Resou
 
     Returns:
         The next `Resources`; called eagerly, with every variable in a fresh buffer.
+
+    Examples:
+        >>> resources = so.assign_variable(so.Resources(), "count", 1)
+        >>> print(resources["count"])
+        1
     """
     key = _checked_id(resources, resource_id)
     if not isinstance(key, int | str):
@@ -50,7 +55,9 @@ def assign_variable(resources: Resources, resource_id: Any, value: Any) -> Resou
     return jax.tree.map(fresh, replaced(resources, {key: new}))
 
 
-def read_variable(resources: Resources, resource_id: Any, dtype: DTypeLike | None = None) -> Array:
+def read_variable(
+    resources: Resources, resource_id: ResourceId, dtype: DTypeLike | None = None
+) -> Array:
     """Returns the value of one variable; called eagerly, in a fresh buffer.
 
     Args:
@@ -62,6 +69,10 @@ def read_variable(resources: Resources, resource_id: Any, dtype: DTypeLike | Non
     Raises:
         KeyError: No variable has this id.
         TypeError: The variable's dtype isn't `dtype`.
+
+    Examples:
+        >>> print(so.read_variable(so.Resources({0: [1.0, 2.0]}), 0))
+        [1. 2.]
     """
     key = _checked_id(resources, resource_id)
     if isinstance(key, int | str):
@@ -85,7 +96,7 @@ def read_variable(resources: Resources, resource_id: Any, dtype: DTypeLike | Non
     return fresh(value) if is_eager() else overwrite(value, value)
 
 
-def _checked_id(resources: Any, resource_id: Any) -> int | str | Array:
+def _checked_id(resources: Resources, resource_id: ResourceId) -> int | str | Array:
     if not isinstance(resources, Resources):
         raise TypeError(
             f"resources must be a stateops.Resources; got {type(resources).__name__}. "
@@ -111,12 +122,12 @@ def _hits(resources: Resources, traced_id: Array) -> dict[int, Array]:
                 f"{keys[0]} is {describe(first)} and {key} is {describe(other)}. "
                 "Give the odd ones string ids."
             )
-    (traced_id,) = report(functools.partial(_check_id, keys), traced_id)
+    (traced_id,) = check(Rule(_unknown_id, (tuple(keys),)), traced_id)
     return {key: _equals(traced_id, key) for key in keys}
 
 
 def _select(hit: Array, new: Array, old: Array) -> Array:
-    return _bits.select(hit, overwrite(old, new), old)
+    return bits.select(hit, overwrite(old, new), old)
 
 
 def _equals(traced_id: Array, key: int) -> Array:
@@ -126,6 +137,7 @@ def _equals(traced_id: Array, key: int) -> Array:
     return jnp.zeros((), bool)
 
 
-def _check_id(keys: list[int], traced_id: Array) -> None:
-    found = jnp.stack([_equals(traced_id, key) for key in keys]).any()
-    checkify.check(found, f"No variable has the id {{}}; the integer ids are {keys}.", traced_id)
+def _unknown_id(xp: ModuleType, keys: tuple[int, ...], traced_id: Array) -> Iterator[Violation]:
+    found = xp.stack([_equals(traced_id, key) for key in keys]).any()
+    message = f"No variable has the id {{id}}; the integer ids are {list(keys)}."
+    yield Violation(~found, message, {"id": traced_id})

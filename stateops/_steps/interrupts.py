@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from stateops import _compat
+from stateops._core import compat
 
 
 def _replace_handler(new: Callable[..., Any]) -> Callable[..., Any] | None:
@@ -63,7 +63,7 @@ def interruptible(fun: Callable[[], Any]) -> None:
     """
     # An executor won't do: interrupted as it starts a worker, it keeps the process from exiting.
     outcome: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
-    run = _compat.with_thread_settings(fun)
+    run = compat.with_thread_settings(fun)
 
     def work() -> None:
         try:

@@ -11,12 +11,12 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 import jax
 from jax import Array
 
-from stateops import _compat
-from stateops._ownership import fresh, live_arrays, unshared
-from stateops._steps import admission, ledger, structure
-from stateops._steps.admission import Signature
+from stateops._core import compat
+from stateops._core.ownership import fresh, live_arrays, unshared
+from stateops._core.tracing import embedded, is_eager
+from stateops._steps import ledger, preparation, structure
 from stateops._steps.interrupts import interruptible
-from stateops._tracing import embedded, is_eager
+from stateops._steps.preparation import Signature
 
 State = TypeVar("State")
 Output = TypeVar("Output")
@@ -155,7 +155,7 @@ class Step(Generic[State, Args, Output]):
         try:
             leaves, growth, output = self._programs[signature](leaves, *args, **kwargs)
         except BaseException as error:
-            _compat.reset_dispatch(self._programs[signature])
+            compat.reset_dispatch(self._programs[signature])
             if "deleted" not in str(error) and any(leaf.is_deleted() for leaf in leaves):
                 ledger.consume(entry, f"{self._name}, which then failed,")
             raise
@@ -186,13 +186,13 @@ class Step(Generic[State, Args, Output]):
         for name, tree in (("state", state), ("args", args), ("kwargs", kwargs)):
             ledger.refuse_stale(self._name, name, tree)
         structure.refuse_ties(state, f"the state of step {self._name}")
-        return admission.strong(state)
+        return preparation.strong(state)
 
     def _admit(
         self, state: Any, args: Any, kwargs: Any, commit: bool = True
     ) -> tuple[list[Any], Signature]:
         strong = self._check(state, args, kwargs)
-        return admission.placed(strong, self._options, (args, kwargs, self._home), commit)
+        return preparation.placed(strong, self._options, (args, kwargs, self._home), commit)
 
     def _build(self, signature: Signature, flat: bool, grows: bool) -> Any:
         """The donating `jax.jit` function for one signature.
@@ -225,7 +225,7 @@ class Step(Generic[State, Args, Output]):
     def _discover(self, jaxpr: Any) -> None:
         found = list(embedded(jaxpr))
         arrays = {id(x): x for x in found if isinstance(x, Array)}
-        home = self._home or admission.home(found)
+        home = self._home or preparation.default_sharding(found)
         if home != self._home or not arrays.keys() <= self._captured.keys():
             self._home, self._captured = home, self._captured | arrays
             raise _Discovery

@@ -15,7 +15,7 @@ import jax
 from jax import Array
 from jax.tree_util import keystr
 
-from stateops._arrays import is_deleted
+from stateops._core.arrays import is_deleted
 
 
 @dataclasses.dataclass(slots=True)

@@ -9,15 +9,15 @@ import jax
 from jax import Array
 from jax.tree_util import keystr
 
-from stateops import _compat
-from stateops._arrays import require_alive
-from stateops._display import Displayed, Summary, gauges_in, named_leaves
-from stateops._ownership import fresh
-from stateops._placement import Placement, place, placement_of
-from stateops._steps import admission, structure
+from stateops._core import compat
+from stateops._core.arrays import require_alive
+from stateops._core.ownership import fresh
+from stateops._core.placement import Placement, place, placement_of
+from stateops._core.tracing import is_eager
+from stateops._display.summary import Displayed, Summary, gauges_in, named_leaves
+from stateops._steps import preparation, structure
 from stateops._steps.interrupts import undisguised, uninterrupted
 from stateops._steps.jit import Args, NeedsCompile, Output, State, Step, call_compiled, prepare
-from stateops._tracing import is_eager
 
 
 class Store(Displayed, Generic[State]):
@@ -159,13 +159,13 @@ class Store(Displayed, Generic[State]):
 
 
 def _as_step(fun: Any) -> Step[Any, ..., Any]:
-    if _compat.has_shardings(fun):
+    if compat.has_shardings(fun):
         raise TypeError(
             "A Store can't apply the shardings of a jax.jit function to its state. Compile the "
             "step with stateops.jit instead, which takes the same options."
         )
     is_nnx = hasattr(fun, "_unadapted")
-    return Step(fun, fun._options if is_nnx else _compat.static_options(fun))
+    return Step(fun, fun._options if is_nnx else compat.static_options(fun))
 
 
 def _require_eager(method: str) -> None:
@@ -182,7 +182,7 @@ def _copy(state: Any, name: str) -> Any:
         if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
             raise TypeError(f"{name}{keystr(path)} is abstract, and a Store needs real arrays.")
         require_alive(leaf, f"{name}{keystr(path)}")
-    return jax.tree.map(fresh, admission.strong(state, name))
+    return jax.tree.map(fresh, preparation.strong(state, name))
 
 
 def _placed_like(state: Any, old: Any) -> Any:

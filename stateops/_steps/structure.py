@@ -8,8 +8,8 @@ import jax
 from jax import Array
 from jax.tree_util import GetAttrKey, KeyPath, PyTreeDef, keystr
 
-from stateops._arrays import as_array, conform, describe
-from stateops._resources import Resources
+from stateops._core.arrays import as_array, conform, describe
+from stateops._ops.resources import Resources
 
 
 @jax.tree_util.register_dataclass

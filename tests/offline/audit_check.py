@@ -19,7 +19,7 @@ ROWS = 1 << 20  # more than a TPU could move into vector memory
 MOVES = "copy|convert|select|slice|concatenate|transpose|all-gather|all-to-all"
 KEPT = {
     "faulty": ["old buffer read", "restacked layers", "mask in a branch", "sharded window"],
-    "mended": ["mask in a branch", "fp8"],
+    "fixed": ["mask in a branch", "fp8"],
 }
 
 

@@ -1,0 +1,1 @@
+"""Arrays, indices and their checks, placement, ownership, tracing, and JAX versions."""

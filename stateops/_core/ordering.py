@@ -1,0 +1,19 @@
+"""Telling XLA that a read of a buffer comes before a write to it."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from stateops._core.arrays import is_key
+
+
+def opaque_false(x: Array) -> Array:
+    """False for every element of `x`, by a test that XLA can't constant-fold.
+
+    XLA copies a whole buffer unless it knows that a read of it comes before the write. Making the
+    write's index depend on this test of the values that were read gives it that order.
+    """
+    x = lax.stop_gradient(jax.random.key_data(x)[..., 0] if is_key(x) else x)
+    # XLA knows that a boolean or an unsigned integer is never negative, so compare as a float.
+    value = x.real.astype(jnp.float32)
+    return (value < 0.25) & (value > 0.5)

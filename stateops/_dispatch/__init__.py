@@ -1,0 +1,1 @@
+"""The compilation target, and the choice among the implementations of an operator."""

@@ -1,0 +1,72 @@
+"""The hardware, and the kind of program, that an operator is being compiled for."""
+
+import dataclasses
+import re
+from typing import Any
+
+import jax
+from jax.extend.backend import get_default_device
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh
+
+# Compute capabilities by name, for cross-compiling. A local card reports its own.
+_CAPABILITIES = {
+    "V100|T4": 7,
+    "A100|A30|A10|L4|L40|RTX 4090": 8,
+    "H100|H200|GH200": 9,
+    "B200|GB200|B300|GB300": 10,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """What a program is being compiled for."""
+
+    platform: str  # "cpu", "cuda", "tpu", or another accelerator
+    partitioned: bool = False  # XLA will spread the operation over several devices
+    exported: bool = False
+
+    @property
+    def kind(self) -> str:
+        """The name of the card or chip: that of the abstract mesh, or else of the local device."""
+        if abstract := jax.sharding.get_abstract_mesh().abstract_device:
+            return abstract.device_kind
+        return get_default_device().device_kind
+
+    @property
+    def capability(self) -> int:
+        """The major compute capability of a CUDA card, or 0 if it is unknown."""
+        local = [d for d in jax.local_devices() if d.platform == "gpu"]
+        if self.kind in (device.device_kind for device in local):
+            return min(int(device.compute_capability.split(".")[0]) for device in local)
+        known = (v for names, v in _CAPABILITIES.items() if re.search(rf"\b({names})\b", self.kind))
+        return next(known, 0)
+
+
+def target_of(*arrays: Any) -> Target:
+    """The target of a call on `arrays`, as far as it can be told before lowering."""
+    mesh = jax.sharding.get_abstract_mesh()
+    shardings = [
+        jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else x.sharding
+        for x in arrays
+        if isinstance(x, jax.core.Tracer) or getattr(x, "committed", x.sharding is not None)
+    ]
+    meshes = [mesh, *(s.mesh for s in shardings if hasattr(s, "mesh"))]
+    partitioned = any(n > 1 for m in meshes for a, n in m.shape.items() if a not in m.manual_axes)
+    concrete = (s for s in shardings if not isinstance(getattr(s, "mesh", None), AbstractMesh))
+    device = next((d for s in concrete for d in s.device_set), None) or get_default_device()
+    platform = (mesh.abstract_device or device).platform
+    if platform == "gpu" and "rocm" not in device.client.platform_version:
+        platform = "cuda"
+    return Target(platform, partitioned)
+
+
+def lowering_target(platform: str, ctx: mlir.LoweringRuleContext) -> Target:
+    """The target of a lowering rule for `platform`."""
+    axes = ctx.module_context.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        sizes = [size for axis, size in axes.mesh.shape.items() if axis not in axes.manual_axes]
+    else:
+        sizes = [getattr(axes, "num_devices", 1)]
+    exported = ctx.module_context.lowering_parameters.for_export
+    return Target(platform, any(size > 1 for size in sizes), exported)

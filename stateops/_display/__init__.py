@@ -1,0 +1,1 @@
+"""Text and HTML for containers and reports, and the drawing of segments."""

@@ -1,0 +1,74 @@
+"""Saving and restoring our pytrees with `flax.serialization`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from flax import serialization
+from jax.tree_util import KeyPath, keystr
+
+from stateops._core.arrays import as_array, describe, is_key
+from stateops._core.placement import place, placement_of
+from stateops._core.types import PyTree, Tree
+
+Path = tuple[str, ...]
+
+
+def register_with_flax(cls: type) -> None:
+    """Lets `flax.serialization` save and restore the pytree class `cls`."""
+    serialization.register_serialization_state(cls, _to_state_dict, _from_state_dict, override=True)
+
+
+def _to_state_dict(node: PyTree) -> dict[str, Any]:
+    """The leaves of `node` in nested dicts, under the names that Orbax gives them."""
+    state: dict[str, Any] = {}
+    for path, leaf in jax.tree.leaves_with_path(node):
+        *parents, name = _names(path)
+        branch = state
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[name] = jax.random.key_data(leaf) if is_key(leaf) else leaf
+    return state
+
+
+def _from_state_dict(target: Tree, state: Mapping[str, Any]) -> Tree:
+    """`state` in the form of `target`. Flax itself would accept any shape, dtype or extra leaf."""
+    root = serialization.current_path()
+    found = jax.tree.leaves_with_path(state, is_leaf=lambda x: not isinstance(x, Mapping))
+    stored = {_names(path): value for path, value in found}
+    tree: Any
+    leaves, tree = jax.tree.flatten_with_path(target)
+    wanted = {_names(path): leaf for path, leaf in leaves}
+
+    def at(path: Path) -> str:
+        return "/".join((root, *path))
+
+    faults = [f"it lacks {at(path)}" for path in wanted if path not in stored]
+    faults += [f"the target lacks {at(path)}" for path in stored if path not in wanted]
+    if faults:
+        raise ValueError(
+            f"The checkpoint doesn't fit this {type(target).__name__}: {'; '.join(faults)}. "
+            "Restore into a target with the leaves that were saved."
+        )
+    return tree.unflatten(_restored(at(path), leaf, stored[path]) for path, leaf in wanted.items())
+
+
+def _restored(name: str, like: Any, value: Any) -> jax.Array:
+    """A stored `value` as an array that has the type and placement of `like`."""
+    data = jax.eval_shape(jax.random.key_data, like) if is_key(like) else like
+    value = value if isinstance(value, jax.Array) else np.asarray(value)
+    if (value.shape, value.dtype) != (data.shape, data.dtype):
+        raise (ValueError if value.shape != data.shape else TypeError)(
+            f"{name} is {describe(value)} in the checkpoint, but the target needs "
+            f"{describe(data)}. Restore into a target like the one that was saved."
+        )
+    array = as_array(value, name)
+    if is_key(like):
+        array = jax.random.wrap_key_data(array, dtype=like.dtype)
+    placement = placement_of(like)
+    return place(array, placement) if placement.committed else array
+
+
+def _names(path: KeyPath) -> Path:
+    return tuple(keystr((key,), simple=True) for key in path)

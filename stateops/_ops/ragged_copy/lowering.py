@@ -1,0 +1,73 @@
+"""Emitting the chosen back end into a program, forward and backward."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import NamedSharding
+
+from stateops._core import compat
+from stateops._core.primitives import lower_plain
+from stateops._core.segments import Segments
+from stateops._core.tracing import mesh_of
+from stateops._dispatch.target import lowering_target
+from stateops._ops.ragged_copy.case import Case
+from stateops._ops.ragged_copy.sharded import Plan, plan_for
+
+_NEED_X64 = ("int64", "uint64", "float64", "complex128")
+
+
+def emit_copy(plan: Plan, source: Array, destination: Array, *indices: Array) -> list[Array]:
+    """The ragged copy."""
+    segments = Segments(*indices)
+    if not (source.size and destination.size):
+        return [destination]
+    source = source.reshape(_with_rows_like(source, destination, segments))
+    return [plan.write(source, destination, segments, "copy")]
+
+
+def emit_take(plan: Plan, cotangent: Array, *indices: Array, source: Any) -> list[Array]:
+    """Its transpose: the cotangents of a source of type `source`, and of the destination."""
+    segments = Segments(*indices)
+    if not (source.size and cotangent.size):
+        return [jnp.zeros(source.shape, source.dtype), cotangent]
+    # Narrow floats are summed in float32: in bfloat16, 256 + 1 is 256.
+    dtype = np.float32 if source.dtype.itemsize < 4 else source.dtype
+    zeros = jnp.zeros(_with_rows_like(source, cotangent, segments), dtype)
+    taken = plan.write(cotangent, zeros, segments.reversed(), "add")
+    rest = plan.write(taken, cotangent, segments, "zero")
+    return [taken.astype(source.dtype).reshape(source.shape), rest]
+
+
+def _with_rows_like(x: Array, other: Array, segments: Segments) -> tuple[int, ...]:
+    return x.shape[: segments.axis + 1] + other.shape[segments.axis + 1 :]
+
+
+def lower(
+    emit: Callable[..., list[Array]],
+    platform: str,
+    ctx: Any,
+    *operands: Any,
+    implementation: str | None,
+    **params: Any,
+) -> Any:
+    """The lowering rule that calls `emit` with the back end that suits the target."""
+    source, destination = params.get("source", ctx.avals_in[0]), ctx.avals_in[-4]
+    case = Case(lowering_target(platform, ctx), source, destination, ctx.avals_in[-1].shape)
+    mesh = mesh_of(*ctx.avals_in)
+    plan = plan_for(case, mesh, implementation)
+
+    def plain(*args: Array) -> list[Array]:
+        results = emit(plan, *args, **params)
+        if mesh.auto_axes or not mesh.explicit_axes:  # a constraint would gather automatic axes
+            return results
+        automatic = jax.sharding.get_abstract_mesh()
+        shardings = [NamedSharding(automatic, aval.sharding.spec) for aval in ctx.avals_out]
+        return lax.with_sharding_constraint(results, shardings)
+
+    # The Mosaic back ends expect 32-bit indices, even in a program with x64 on.
+    with jax.enable_x64(destination.dtype.name in _NEED_X64), compat.quiet_triton():
+        return lower_plain(plain, mesh, ctx, *operands)

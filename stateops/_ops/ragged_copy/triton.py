@@ -1,0 +1,94 @@
+"""The ragged copy as a Triton kernel, for rows of any width on Ampere and newer."""
+
+import functools
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as pltriton
+
+from stateops._core.segments import Segments
+from stateops._ops.ragged_copy.backend import Action
+from stateops._ops.ragged_copy.balance import BLOCKS, find_segment, numbered
+from stateops._ops.ragged_copy.case import Case
+from stateops._ops.ragged_copy.pallas import PallasBackend, output_like
+
+_TILE_BYTES = 16 << 10
+_TILE_ROWS = 512  # each row of a tile searches for its segment, which takes registers
+_DTYPES = {"bfloat16", "float8_e5m2"} | {f"float{bits}" for bits in (16, 32, 64)}
+_DTYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+
+
+class _Triton(PallasBackend):
+    def obstacle(self, case: Case) -> str | None:
+        target = case.target
+        if why := super().obstacle(case):
+            return why
+        if target.platform == "cuda" and (target.capability < 8 or "NVIDIA" not in target.kind):
+            return f"it needs an NVIDIA card from Ampere on, and this is {target.kind}"
+        # Pallas switches to 64-bit offsets by size in bytes, but its 32-bit ones are signed.
+        sizes = (x.size for x in (case.source, case.destination))
+        if any(size >= 2**31 and size * case.dtype.itemsize <= 2**32 for size in sizes):
+            return "it can't address an array of 2**31 elements or more in 4 GiB or less"
+        if target.platform == "cuda" and target.exported:
+            return "jax.export refuses Triton's custom call"
+        return None
+
+
+def write(
+    source: Array, destination: Array, segments: Segments, action: Action, interpret: Any = False
+) -> Array:
+    """Moves masked tiles of rows, dealt round-robin to the blocks. See `Backend.kernel`."""
+    width = math.prod(destination.shape[segments.axis + 1 :])
+    elements = _TILE_BYTES // destination.dtype.itemsize
+    # The widest power of two that wastes at most a quarter of a row's last tile.
+    columns = min(pl.next_power_of_2(width), elements)
+    while columns > 32 and -width % columns > width // 4:
+        columns //= 2
+    tile = min(elements // columns, _TILE_ROWS), columns
+    buffer = destination.reshape(-1, width)
+    most = pl.cdiv(len(buffer), tile[0]) * pl.cdiv(width, columns)
+    sources = [source.reshape(-1, width)] if action == "copy" else []
+    call = pl.pallas_call(
+        functools.partial(_kernel, tile),
+        output_like(buffer),
+        grid=(min(BLOCKS, most),),
+        input_output_aliases={0: 0},
+        compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=1),
+        interpret=interpret,
+        name=f"ragged_{action}",
+    )
+    return call(buffer, *numbered(source, destination, segments), *sources).reshape(
+        destination.shape
+    )
+
+
+def _kernel(tile: tuple[int, int], _: Any, ends: Any, reads: Any, writes: Any, *refs: Any) -> None:
+    *source, out = refs
+    total, (rows, width) = ends[ends.shape[0] - 1], out.shape
+    across = pl.cdiv(width, tile[1])
+    tiles = lax.div(total - 1 + tile[0], np.int32(tile[0])) * across
+    block, blocks = pl.program_id(0), pl.num_programs(0)
+
+    def move(iteration: Array, _: None) -> None:
+        index = iteration * blocks + block
+        number = lax.div(index, np.int32(across)) * tile[0] + jnp.arange(tile[0], dtype=np.int32)
+        column = lax.rem(index, np.int32(across)) * tile[1] + jnp.arange(tile[1], dtype=np.int32)
+        segment, live = find_segment(ends, number), number < total
+        mask = live[:, None] & (column < width)[None, :]
+        if source:
+            read = number + reads[segment]
+            values = pltriton.load(source[0].at[read[:, None], column[None, :]], mask=mask)
+        else:
+            values = jnp.zeros(tile, out.dtype)
+        # Masked rows point past the end, since the interpreter writes their old values back.
+        at = jnp.where(live, number + writes[segment], rows)
+        pltriton.store(out.at[at[:, None], column[None, :]], values, mask=mask)
+
+    lax.fori_loop(np.int32(0), (tiles - block + blocks - 1) // blocks, move, None)
+
+
+IMPLEMENTATION = _Triton("cuda", _DTYPES, write)

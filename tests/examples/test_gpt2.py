@@ -1,0 +1,102 @@
+import json
+
+import gpt2
+import numpy as np
+import pytest
+from helpers import ROOT
+
+import stateops as so
+
+CONFIG = {"vocab_size": 24, "n_positions": 20, "n_embd": 16, "n_head": 2, "n_layer": 2}
+CONFIG |= {"layer_norm_epsilon": 1e-5, "eos_token_id": 1}
+
+
+def random_weights():
+    """Weights with the names and shapes of a Hugging Face checkpoint."""
+    shapes = {"ln_1": (16,), "attn.c_attn": (16, 48), "attn.c_proj": (16, 16), "ln_2": (16,)}
+    shapes |= {"mlp.c_fc": (16, 64), "mlp.c_proj": (64, 16)}
+    shapes = {f"h.{i}.{name}": shape for i in range(2) for name, shape in shapes.items()}
+    shapes |= {"wte": (24, 16), "wpe": (20, 16), "ln_f": (16,)}
+    rng, weights = np.random.default_rng(0), {}
+    for name, shape in shapes.items():
+        weights[f"{name}.weight"] = rng.normal(size=shape) * (0.4 if "c_" in name else 1)
+        weights[f"{name}.bias"] = rng.normal(size=shape[-1]) * 0.1
+    return weights
+
+
+def uncached_logits(w, tokens):
+    def dense(x, name):
+        return x @ w[f"{name}.weight"] + w[f"{name}.bias"]
+
+    def norm(x, name):
+        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+        return x * w[f"{name}.weight"] + w[f"{name}.bias"]
+
+    x = w["wte.weight"][tokens] + w["wpe.weight"][: len(tokens)]
+    for h in ("h.0", "h.1"):
+        qkv = dense(norm(x, f"{h}.ln_1"), f"{h}.attn.c_attn")
+        q, k, v = qkv.reshape(-1, 3, 2, 8).transpose(1, 2, 0, 3)
+        weights = np.exp(q @ k.mT / np.sqrt(8)) * np.tri(len(tokens))
+        y = weights / weights.sum(-1, keepdims=True) @ v
+        x = x + dense(y.swapaxes(0, 1).reshape(x.shape), f"{h}.attn.c_proj")
+        y = dense(norm(x, f"{h}.ln_2"), f"{h}.mlp.c_fc")
+        y *= (1 + np.tanh(np.sqrt(2 / np.pi) * (y + 0.044715 * y**3))) / 2
+        x = x + dense(y, f"{h}.mlp.c_proj")
+    return norm(x[-1], "ln_f") @ w["wte.weight"].T
+
+
+def greedy(weights, prompt, limit):
+    tokens = []
+    while len(tokens) < limit and CONFIG["eos_token_id"] not in tokens:
+        tokens.append(uncached_logits(weights, prompt + tokens).argmax())
+    return tokens
+
+
+def served(*args, **kwargs):
+    finished = list(gpt2.serve(*args, **kwargs))
+    return [r.generated for r in sorted(finished, key=lambda r: r.number)], finished
+
+
+def test_continuous_batching_gives_the_tokens_of_an_uncached_pass(compiles):
+    weights, rng = random_weights(), np.random.default_rng(1)
+    model, params = gpt2.convert(CONFIG, weights, capacity=20)
+    sizes = [(1, 20), (20, 1), (4, 3), (5, 9), (13, 8), (2, 2), (9, 12), (8, 6), (3, 15), (17, 4)]
+    requests = [(rng.integers(0, 24, size).tolist(), limit) for size, limit in sizes]
+    expected = [greedy(weights, *request) for request in requests]
+    assert 0 < sum(tokens[-1] == CONFIG["eos_token_id"] for tokens in expected) < 6
+
+    tokens, finished = served(model, params, requests, slots=3, chunk=4)
+    assert tokens == expected
+    assert [r.number for r in finished] != list(range(len(requests)))
+    assert compiles.count("jit(step)") == 2
+    compiles.clear()
+    assert served(model, params, requests[:2:-1], slots=3, chunk=4)[0] == expected[:2:-1]
+    assert not compiles
+
+
+def test_bad_requests_and_models_are_refused():
+    model, params = gpt2.convert(CONFIG, random_weights(), capacity=8)
+    for request in (([], 1), ([1], 0), ([1] * 5, 5)):
+        with pytest.raises(ValueError, match=r"Request 1 has .* at most 9"):
+            served(model, params, [([1], 1), request])
+    with pytest.raises(IndexError, match="outside 0 to 23"):
+        served(model, params, [([24], 1)])
+    with pytest.raises(ValueError, match="from 1 to 20"):
+        gpt2.convert(CONFIG, {}, capacity=21)
+    with pytest.raises(ValueError, match="activation_function='gelu_new'"):
+        gpt2.convert(CONFIG | {"activation_function": "relu"}, {}, capacity=8)
+
+
+@pytest.mark.download
+def test_distilgpt2_gives_the_greedy_tokens_of_transformers(compiles):
+    fixture = json.loads((ROOT / "tests/fixtures/gpt2.json").read_text())
+    model, params, tokenizer = gpt2.load(fixture["model"], capacity=128)
+    cases = fixture["cases"]
+    requests = [(tokenizer.encode(case["text"]).ids, case["limit"]) for case in cases]
+    assert [prompt for prompt, _ in requests] == [case["prompt"] for case in cases]
+    assert served(model, params, requests)[0] == [case["tokens"] for case in cases]
+    assert compiles.count("jit(step)") == 2
+    n = np.ones(4, np.int32)
+    for width in (1, 16):
+        tokens = np.zeros((4, width), np.int32)
+        so.assert_in_place(gpt2.step, gpt2.empty_cache(model, 4), model, params, tokens, n, n)

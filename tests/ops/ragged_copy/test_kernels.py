@@ -1,0 +1,159 @@
+"""The Pallas kernels in interpreters that detect races and bad addresses, and their lowering."""
+
+import functools
+import importlib
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_bits, noise, reference
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.experimental.pallas import tpu as pltpu
+from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
+from strategies import segments
+from versions import holds, only_if
+
+import stateops as so
+from stateops._core.segments import Segments, clip
+from stateops._ops.ragged_copy import mosaic_gpu, mosaic_tpu
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+needs_triton = only_if("Pallas has Triton")
+triton = holds("Pallas has Triton") and importlib.import_module("stateops._ops.ragged_copy.triton")
+needs_gpu_interpreter = pytest.mark.skipif(
+    not hasattr(plgpu, "InterpretGPUParams"), reason="this jax has no Mosaic GPU interpreter"
+)
+
+
+@pytest.fixture(autouse=True)
+def on_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+    pltpu.reset_tpu_interpret_mode_state()
+
+
+def strict(module, action="copy"):
+    interpret = True  # Triton's interpreter has no detectors
+    if module is mosaic_tpu:
+        # Overlapping writes are found only with long clocks, and missing waits only if eager.
+        interpret = pltpu.InterpretParams(
+            detect_races=True, vector_clock_size=256, dma_execution_mode="eager"
+        )
+    if module is mosaic_gpu:
+        interpret = plgpu.InterpretGPUParams(detect_races=True)
+    return jax.jit(functools.partial(module.write, action=action, interpret=interpret))
+
+
+@pytest.mark.parametrize("action", ["copy", "zero"])
+@pytest.mark.parametrize(
+    ("module", "inner", "dtype"),
+    [
+        (mosaic_tpu, (2, 128), "float32"),
+        (mosaic_tpu, (128,), "float32"),
+        (mosaic_tpu, (256,), "int8"),
+        (mosaic_tpu, (8448,), "int8"),  # in two halves
+        pytest.param(mosaic_gpu, (3, 128), "float32", marks=needs_gpu_interpreter),
+        pytest.param(mosaic_gpu, (8192,), "int32", marks=needs_gpu_interpreter),
+        pytest.param(triton, (5000,), "float32", marks=needs_triton),
+    ],
+    ids=lambda x: getattr(x, "__name__", str(x)).split(".")[-1],
+)
+def test_no_race_and_no_bad_address(module, inner, dtype, action, capfd):
+    rows = (11, 8) if module is mosaic_gpu and inner == (8192,) else (37, 64)
+    source, destination = (noise((r, *inner), dtype, r) for r in rows)
+    write = strict(module, action)
+
+    @given(vectors=segments(rows, np.int32, count=10 if module is mosaic_tpu else 4))
+    @settings(max_examples=4, phases=["generate"])
+    def check(vectors):
+        result = write(source, destination, clip(np, rows, *vectors))
+        written = source if action == "copy" else np.zeros_like(source)
+        assert_bits(result, reference(written, destination, *vectors))
+
+    check()
+    assert "RACE" not in capfd.readouterr().out.upper()
+
+
+@given(n=st.lists(st.sampled_from([0, 1, 2, 700]), min_size=7, max_size=7))
+@settings(max_examples=8)
+@pytest.mark.parametrize("name", [pytest.param("triton", marks=needs_triton), "mosaic_gpu"])
+def test_blocks_share_out_uneven_segments(name, n):
+    source, destination = noise((700, 128), "int32"), noise((4900, 128), "int32", 1)
+    vectors = np.array(n), 700 - np.array(n), np.arange(7) * 700
+    result = so.sequence_slice(source, destination, *vectors, implementation=name)
+    assert_bits(result, reference(source, destination, *vectors))
+
+
+def run_unchecked(module, n, read, at, inner=(8, 128)):
+    source, destination = (jnp.ones((rows, *inner)) for rows in (8, 16))
+    table = Segments(*(np.array(x, np.int32) for x in (n, read, at)))
+    write = jax.default_device(jax.devices("cpu")[0])(strict(module))
+    # A failure spoils the later effects of its thread, so it gets one of its own.
+    with ThreadPoolExecutor() as threads:
+        threads.submit(write, source, destination, table).result().block_until_ready()
+
+
+@pytest.mark.parametrize(
+    "module", [mosaic_tpu, pytest.param(mosaic_gpu, marks=needs_gpu_interpreter)]
+)
+def test_the_detectors_catch_a_read_out_of_bounds(module):
+    with pytest.raises(Exception, match=r"(?i)out-of-bounds"):
+        run_unchecked(module, [4], [6], [0])
+
+
+def complaints(capfd, *args, **kwargs):
+    """What the TPU interpreter says: newer versions raise, and older ones print."""
+    try:
+        run_unchecked(mosaic_tpu, *args, **kwargs)
+    except Exception as error:
+        return str(error) + capfd.readouterr().out
+    return capfd.readouterr().out
+
+
+def test_the_detectors_catch_writes_that_race(capfd):
+    assert "RACE DETECTED" in complaints(capfd, [4, 4], [0, 4], [0, 2])
+
+
+def test_the_detectors_catch_a_kernel_that_does_not_wait(monkeypatch, capfd):
+    monkeypatch.setattr(pltpu, "sync_copy", lambda *refs: unawaited(*refs).start())
+    staged, semaphores = mosaic_tpu._staged, []
+
+    def unawaited(*refs):
+        return pltpu.make_async_copy(*refs, semaphores[0].at[1])
+
+    def spy(*args):
+        semaphores.append(args[4])
+        staged(*args)
+
+    monkeypatch.setattr(mosaic_tpu, "_staged", spy)
+    assert "RACE DETECTED" in complaints(capfd, [3], [1], [2], inner=(128,))
+
+
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "platform", "inner", "call"),
+    [
+        ("NVIDIA H100", "cuda", (8, 128), "mosaic_gpu"),
+        pytest.param("NVIDIA H100", "cuda", (200,), "triton", marks=needs_triton),
+        ("TPU v5 lite", "tpu", (8, 128), "tpu_custom_call"),
+        ("TPU v6 lite", "tpu", (256,), "tpu_custom_call"),
+    ],
+)
+def test_the_default_lowers_to_a_kernel_forward_and_backward(kind, platform, inner, call, x64):
+    def both(source, buffer, n):
+        copy = jax.vmap(lambda source, buffer, n: so.sequence_slice(source, buffer, n, n, n))
+        result, pull = jax.vjp(lambda *xs: copy(*xs, n), source, buffer)
+        return pull(result)
+
+    args = [jax.ShapeDtypeStruct((2, rows, *inner), "bfloat16") for rows in (32, 256)]
+    device = AbstractDevice(kind, 1, {"cuda": "gpu"}.get(platform, platform))
+    with use_abstract_mesh(AbstractMesh((), (), abstract_device=device)), jax.enable_x64(x64):
+        traced = jax.jit(both).trace(*args, np.zeros((2, 3), int))
+        lines = traced.lower(lowering_platforms=(platform,)).as_text().splitlines()
+    calls = [line for line in lines if "custom_call" in line and call in line[:200]]
+    assert len(calls) == 2 and all("output_operand_alias" in line for line in calls)

@@ -1,0 +1,36 @@
+"""Real SIGINTs, in a child process so that a stray one can't end the test run."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def results():
+    script = ROOT / "tests/children" / "interrupted.py"
+    return json.loads(subprocess.check_output([sys.executable, script], timeout=300))
+
+
+def test_a_store_is_whole_after_200_of_200(results):
+    assert results["store"] == 200
+
+
+def test_the_same_interrupts_do_lose_a_plain_state(results):
+    assert results["plain"] < 50
+
+
+def test_an_interrupt_does_not_wait_for_a_trace_or_a_compile(results):
+    assert results["compile"] == ["trace", "interrupted", "compile", "interrupted", 0, 1]
+
+
+def test_the_previous_handler_is_used_and_put_back(results):
+    assert results["handler"] == ["step done", "handled", True]
+
+
+def test_an_interrupt_arrives_as_itself(results):
+    assert results["disguised"] == "KeyboardInterrupt"
