@@ -9,6 +9,7 @@ from stateops._explain.report import Report
 from stateops._formats import register_formats as _register_formats
 from stateops._ops.assign import assign, assign_inplace
 from stateops._ops.assign_value import assign_value
+from stateops._ops.at.api import at
 from stateops._ops.forward_mode import forward_mode
 from stateops._ops.ragged_copy.api import (
     sequence_slice,
@@ -34,6 +35,7 @@ __all__ = [
     "assign_inplace",
     "assign_value",
     "assign_variable",
+    "at",
     "draw_sequence_slice",
     "explain",
     "forward_mode",

@@ -236,7 +236,7 @@ def as_step(
     mutable: CollectionFilter,
     method: Callable[..., Any] | str | None = None,
     **options: Any,
-) -> Step[Any, ..., Any]:
+) -> Step[..., tuple[PyTree, Any]]:
     """Compiles `module.apply` as `step(state, variables, *args, **kwargs) -> (state, output)`.
 
     `state` holds the mutable collections, and is donated; `{}` has the first call create them.
@@ -276,7 +276,7 @@ def as_step(
         return _like(state, new), output
 
     step.__name__ = f"{type(module).__name__}.{getattr(method, '__name__', method or 'apply')}"
-    return jit(step, **options)
+    return jit(step, state_outnums=0, **options)
 
 
 def _like(old: PyTree, new: PyTree) -> Any:

@@ -8,6 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType
 
+from stateops._explain.flow import Flow
+from stateops._explain.hlo import Module
+
 ROOT = Path(__file__).resolve().parent.parent
 DTYPES = [
     jnp.dtype(name)
@@ -73,3 +76,9 @@ def pointers(x):
 def mesh_of(shape=(4,), names=("x",), explicit=False):
     kind = AxisType.Explicit if explicit else AxisType.Auto
     return jax.make_mesh(shape, names, (kind,) * len(shape), devices=jax.devices("cpu"))
+
+
+def passes_in_loops(jitted, buffer, *args):
+    """The operations that write half of `buffer` or more on each iteration of a compiled loop."""
+    values = Flow(Module(jitted.lower(buffer, *args).compile().as_text())).values
+    return [x.op for x in values if x.stored and x.loops and 2 * x.shape.size >= buffer.size]

@@ -23,13 +23,14 @@ state, x = State(jnp.zeros(3)), jnp.ones(3)
 
 step = so.jit(update)
 assert_type(step(state, x, scale=2.0), tuple[State, Array])
+assert_type(so.jit(static_argnames="scale")(update)(state, x), tuple[State, Array])
 step(state)  # type: ignore[call-arg]
 step(state, x, scale="2")  # type: ignore[arg-type]
 
 store = so.Store(state)
 assert_type(store.run(step, x), Array)
 assert_type(store.snapshot(), State)
-store.run(update, "x")  # type: ignore[arg-type]
+store.run(update, "x")  # type: ignore[call-overload]
 
 assert_type(so.assign(state, state), State)
 assert_type(so.pack(state, [1, 2], 3), State)

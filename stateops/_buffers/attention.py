@@ -56,7 +56,7 @@ def attention(capacity: int, q: Array, k: Array, v: Array, window: Window) -> Ar
     # A stale value has a weight of 0, so it either adds nothing or shows as NaN.
     quick = lax.cond(
         2 * longest > capacity,
-        lambda: _weighted(_scores(q, k, jnp.arange(capacity) <= window.last), v),
+        lambda: _weighted(_scores(q, k, jnp.arange(capacity, dtype=np.int32) <= window.last), v),
         lambda: jnp.full_like(q, np.nan),
     )
     return lax.cond(jnp.isnan(quick).any(), by_blocks, lambda: quick)
@@ -86,7 +86,7 @@ def _weighted(scores: Array, v: Array) -> Array:
 @broadcasting()
 def _at_once(capacity: int, q: Array, k: Array, v: Array, window: Window) -> Array:
     k, v = (_read(x, window, 0, capacity, q.dtype) for x in (k, v))
-    return _weighted(_scores(q, k, jnp.arange(capacity) <= window.last), v)
+    return _weighted(_scores(q, k, jnp.arange(capacity, dtype=np.int32) <= window.last), v)
 
 
 @broadcasting()

@@ -11,7 +11,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from stateops._buffers import kv_rows
-from stateops._buffers.rows import placed_zeros, read_sharding
 from stateops._core import bits
 from stateops._core.arrays import as_array, describe, known_or_traced, require_alive
 from stateops._core.checks import Indices
@@ -19,6 +18,7 @@ from stateops._core.indices import MAX_INDEX, DropMode, bounded_integers, check_
 from stateops._core.tracing import broadcasting, is_known
 from stateops._core.types import ArrayInput
 from stateops._display.summary import Displayed, Gauge, Summary, is_array, named_leaves, peek
+from stateops._ops.rows import placed_zeros, read_sharding
 
 
 @jax.tree_util.register_dataclass
@@ -261,7 +261,7 @@ class KVCache(kv_rows.CacheRows, Displayed):
     def _view(self, stored: Array) -> Array:
         @broadcasting()
         def view(lengths: Array, x: Array) -> Array:
-            held = jnp.arange(self.capacity) < lengths[..., None]
+            held = jnp.arange(self.capacity, dtype=np.int32) < lengths[..., None]
             return jnp.where(
                 held[..., None, None], jnp.moveaxis(x, -4 if self.layers else -3, -2), 0
             )

@@ -18,13 +18,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from stateops._buffers.attention import Window, attention
-from stateops._buffers.rows import row_sharding
 from stateops._core import bits
 from stateops._core.checks import Indices, Rule, Violation, check
 from stateops._core.indices import MAX_INDEX
 from stateops._core.placement import Placement, place, replicated
 from stateops._core.tracing import broadcasting, mesh_of, vary_like
 from stateops._ops.ragged_copy.api import sequence_slice
+from stateops._ops.rows import row_sharding
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -82,7 +82,7 @@ def _totals(cache: CacheRows) -> Array:
 
 
 def _is_layer(cache: CacheRows, layer: Array) -> Array:
-    return jnp.arange(cache.layers or 1) == layer
+    return jnp.arange(cache.layers or 1, dtype=np.int32) == layer
 
 
 def _total_at(cache: CacheRows, layer: Array) -> Array:
@@ -176,7 +176,9 @@ def _queries(cache: CacheRows, n: Array, layer: Array, count: int) -> tuple[Arra
 def mask(cache: CacheRows, n: Array, layer: Array, count: int) -> Array:
     """Which rows each of `count` queries sees."""
     position, _, held = _queries(cache, n, layer, count)
-    return (held[..., None] & (jnp.arange(cache.capacity) <= position[..., None]))[:, None]
+    return (held[..., None] & (jnp.arange(cache.capacity, dtype=np.int32) <= position[..., None]))[
+        :, None
+    ]
 
 
 @jax.jit
@@ -210,7 +212,9 @@ def attend(cache: CacheRows, q: Array, n: Array, layer: Array, scale: ArrayLike)
 def _chosen(cache: CacheRows, slots: Array) -> Array:
     """Indices or booleans as a boolean for each slot."""
     if slots.dtype != bool:
-        slots = (jnp.arange(cache.slots)[:, None] == replicated(slots).reshape(-1)).any(1)
+        slots = (
+            jnp.arange(cache.slots, dtype=np.int32)[:, None] == replicated(slots).reshape(-1)
+        ).any(1)
     return _per_slot(slots, cache)
 
 
@@ -234,7 +238,7 @@ def truncate(cache: Cache, lengths: Array) -> Cache:
 @broadcasting()
 def copy_slot(cache: Cache, source: Array, to: Array) -> Cache:
     """Copies the sequence in `source` to the slots `to`."""
-    is_source = _per_slot(jnp.arange(cache.slots) == source, cache)
+    is_source = _per_slot(jnp.arange(cache.slots, dtype=np.int32) == source, cache)
     to = (_chosen(cache, to) & ~is_source & is_source.any())[:, None]
     old = _totals(cache)
     totals = jnp.where(to, jnp.where(is_source[:, None], old, 0).sum(0, dtype=np.int32), old)

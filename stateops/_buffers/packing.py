@@ -11,7 +11,6 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import keystr
 
-from stateops._buffers.rows import copy_rows, zero_rows
 from stateops._core.arrays import as_array, describe, is_numbers
 from stateops._core.checks import Indices, Rule, Violation, check
 from stateops._core.indices import (
@@ -26,6 +25,7 @@ from stateops._core.indices import (
 from stateops._core.placement import replicated
 from stateops._core.tracing import vary_like
 from stateops._core.types import ArrayInput, PyTree, Tree
+from stateops._ops.rows import copy_rows, read_runs, zero_rows
 
 Result = TypeVar("Result")
 
@@ -230,10 +230,10 @@ def _to_packed(padded: PyTree, packed: PyTree, n: Array, starts: Array) -> Any:
 
 
 def _to_padded(packed: PyTree, n: Array, starts: Array, max_length: int) -> Any:
-    count = len(n)
-    blank = jax.tree.map(lambda x: zero_rows(count * max_length, x), packed)
-    rows = copy_rows(packed, blank, n, starts, jnp.arange(count, dtype=np.int32) * max_length)
-    return jax.tree.map(lambda x: x.reshape(count, max_length, *x.shape[1:]), rows)
+    def pad(x: Array) -> Array:
+        return read_runs(x, n, starts, max_length).reshape(len(n), max_length, *x.shape[1:])
+
+    return jax.tree.map(pad, packed)
 
 
 @functools.partial(jax.jit, static_argnames="size")

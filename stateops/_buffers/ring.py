@@ -1,30 +1,30 @@
 """`RingBuffer`: the latest rows of a stream."""
 
 import dataclasses
-import functools
+from collections.abc import Iterator
+from types import ModuleType
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import keystr
 
-from stateops._buffers.rows import copy_rows, placed_zeros, read_sharding, zero_rows
-from stateops._core import compat
-from stateops._core.arrays import as_array, describe, require_alive
-from stateops._core.indices import bounded_integers, static_size
-from stateops._core.ordering import opaque_false
-from stateops._core.tracing import is_known, mesh_of
+from stateops._buffers import ring_rows
+from stateops._core.arrays import as_array, describe, is_numbers, known_or_traced, require_alive
+from stateops._core.checks import Indices, Rule, Violation, are_known, check
+from stateops._core.indices import bounded_integers, in_range, read_integers, saturate, static_size
 from stateops._core.types import ArrayInput, PyTree
-from stateops._dispatch.target import Target, target_of
 from stateops._display.summary import Displayed, Gauge, Summary, is_array, named_leaves, peek
+from stateops._ops.at.api import at
+from stateops._ops.rows import placed_zeros, read_sharding
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class RingBuffer(Displayed):
+class RingBuffer(ring_rows.RingRows, Displayed):
     """The latest rows of a stream, for replay buffers and sliding windows. Make one with `create`.
 
     It is an immutable pytree: a method returns the next ring, in place inside a donated step and as
@@ -41,10 +41,6 @@ class RingBuffer(Displayed):
         >>> print(ring.latest(2), ring.size)
         [3 4] 3
     """
-
-    stored: PyTree
-    cursor: Array
-    size: Array
 
     @classmethod
     def create(
@@ -81,19 +77,20 @@ class RingBuffer(Displayed):
 
         return cls(jax.tree.map_with_path(store, example), zeros((), np.int32), zeros((), np.int32))
 
-    @property
-    def capacity(self) -> int:
-        """The most rows that the ring holds."""
-        return jax.tree.leaves(self.stored)[0].shape[self.cursor.ndim]
-
     def push(self, rows: PyTree, n: ArrayInput | None = None) -> Self:
         """Returns the ring with the first `n` of `rows` added, over the oldest once it is full.
 
         Args:
             rows: A pytree like the example, with a leading axis of `T` rows on each leaf.
-            n: From 0 to `T`; `None` means `T`. Of more than `capacity` rows, the last are kept.
+            n: From 0 to `T`; `None` means `T`. Or a boolean for each row, to add those for which it
+                is true. Of more than `capacity` rows, the last are kept.
         """
-        return _push(self, *self._read_rows(rows, n))
+        rows, n = self._read_push(rows, n)
+        return (
+            ring_rows.push_chosen(self, rows, n)
+            if n.dtype == bool
+            else ring_rows.push(self, rows, n)
+        )
 
     def swap(self, rows: PyTree, n: ArrayInput | None = None) -> tuple[Self, PyTree]:
         """As `push`, and also returns the rows overwritten, copying no others.
@@ -101,27 +98,107 @@ class RingBuffer(Displayed):
         Returns:
             The next ring, and a pytree like `rows`. Its row `t` is the one that `rows[t]` replaced,
             which came `capacity` rows earlier in the stream. It is zero if there was none, for
-            `t < capacity - size`, and from `n` on.
+            `t < capacity - size`, and for a row that `n` leaves out.
         """
-        return _swap(self, *self._read_rows(rows, n))
+        rows, n = self._read_push(rows, n)
+        return (
+            ring_rows.swap_chosen(self, rows, n)
+            if n.dtype == bool
+            else ring_rows.swap(self, rows, n)
+        )
 
     def latest(self, k: int) -> PyTree:
         """The last `k` rows, oldest first. If the ring holds fewer, zeros come before them."""
         self._check()
         if (k := static_size(k, "k")) > self.capacity:
             raise IndexError(f"k is {k}, but the ring holds at most {self.capacity} rows.")
-        return _latest(self, k)
+        return ring_rows.latest(self, k)
 
-    def sample(self, key: Array, k: int) -> PyTree:
-        """`k` of the rows held, drawn uniformly and with replacement.
+    def sample(self, key: Array, k: int, length: int | None = None) -> PyTree:
+        """`k` of the rows held, or `k` runs of them, drawn uniformly and with replacement.
+
+        Args:
+            key: A PRNG key.
+            k: The number of draws.
+            length: Makes each draw this many consecutive rows, oldest first, so that a leaf is
+                `[k, length, ...]`. A run never crosses from the newest row to the oldest.
 
         Raises:
-            IndexError: The ring is known to be empty. A traced empty ring gives zeros.
+            IndexError: The ring is known to hold too few rows. If its size is traced, the result
+                is zeros, and `checkify` reports it.
         """
+        k = static_size(k, "k")
+        if length is None:
+            return ring_rows.get(self, self.sample_indices(key, k))
+        if (length := static_size(length, "length", 1)) > self.capacity:
+            raise IndexError(
+                f"length is {length}, but the ring holds at most {self.capacity} rows."
+            )
+        return ring_rows.sample_runs(self, key, self._size_for(length), k, length)
+
+    def sample_indices(self, key: Array, k: int) -> Array:
+        """The indices into `stored` of the rows that `sample(key, k)` gives, for `get` and `set`.
+
+        An index names the same row until a push overwrites it.
+        """
+        return jax.random.randint(key, (static_size(k, "k"),), 0, self._size_for(1), np.int32)
+
+    def get(self, indices: ArrayInput) -> PyTree:
+        """The rows at `indices`, of any shape, each from 0 to `size - 1`.
+
+        Raises:
+            IndexError: An index is known to hold no row. A traced one gives zeros, and `checkify`
+                reports it.
+        """
+        return ring_rows.get(self, self._read_indices(indices))
+
+    def set(self, indices: ArrayInput, rows: PyTree) -> Self:
+        """Returns the ring with the rows at `indices` replaced. Of repeated ones, the last wins.
+
+        Args:
+            indices: As for `get`. A traced one that holds no row is left out.
+            rows: A pytree like the example, with the axes of `indices` leading on each leaf. A part
+                that is `None` stays as it is, as when only priorities change.
+        """
+        index = self._read_indices(indices)
+        held = (index >= 0) & (index < self.size)
+
+        def write(rows: PyTree, stored: PyTree) -> PyTree:
+            if rows is None:
+                return stored
+            return at(stored)[jnp.where(held, index, 0)].set(rows, where=held)
+
+        def is_part(x: object) -> bool:
+            return x is None or is_numbers(x)
+
+        try:
+            jax.tree.map(lambda *_: None, rows, self.stored, is_leaf=is_part)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"rows must have the structure of the ring's example. {error}"
+            ) from None
+        return dataclasses.replace(
+            self, stored=jax.tree.map(write, rows, self.stored, is_leaf=is_part)
+        )
+
+    def _size_for(self, rows: int) -> Indices:
+        """The size, once it is checked to be enough to sample a run of `rows`."""
         self._check()
-        if is_known(self.size) and not np.array(self.size):
-            raise IndexError("The ring is empty, so there is nothing to sample. Push rows first.")
-        return _sample(self, key, static_size(k, "k"))
+        return check(Rule(_too_few, (rows,)), known_or_traced(self.size, "size")[0])[0]
+
+    def _read_indices(self, indices: ArrayInput) -> Indices:
+        self._check()
+        index, size = read_integers(indices, "indices"), known_or_traced(self.size, "size")[0]
+        if are_known(index):
+            index = saturate(
+                check(
+                    in_range(
+                        "indices", 0, self.capacity - 1, f"the ring's capacity is {self.capacity}"
+                    ),
+                    index,
+                )[0]
+            )
+        return saturate(check(Rule(_not_held), index, size)[0])
 
     def _summary(self) -> Summary:
         leaves = named_leaves(self)
@@ -147,7 +224,7 @@ class RingBuffer(Displayed):
                 "Use it under jax.vmap."
             )
 
-    def _read_rows(self, rows: PyTree, n: ArrayInput | None) -> tuple[Any, Any]:
+    def _read_push(self, rows: PyTree, n: ArrayInput | None) -> tuple[PyTree, Indices]:
         self._check()
         structure: Any
         stored, structure = jax.tree.flatten_with_path(self.stored)
@@ -179,86 +256,26 @@ class RingBuffer(Displayed):
                 )
             arrays.append(x)
         count = len(arrays[0])
+        if n is not None and (mask := known_or_traced(n, "n"))[1] is bool and mask[0].ndim:
+            if mask[0].shape != (count,):
+                raise ValueError(
+                    f"n must have a boolean for each of {count} rows; got shape {mask[0].shape}."
+                )
+            return structure.unflatten(arrays), mask[0].astype(bool)
         n = bounded_integers(count if n is None else n, "n", (), count, f"{count} rows are given")
         return structure.unflatten(arrays), n
 
 
-def _advance(index: Array, by: Any, capacity: int) -> Array:
-    """`(index + by) % capacity`, whose sum may not fit in int32."""
-    index = index - capacity + by % capacity
-    return jnp.where(index < 0, index + capacity, index)
+def _too_few(xp: ModuleType, rows: int, size: Indices) -> Iterator[Violation]:
+    message = "The ring is empty, so there is nothing to sample. Push rows first."
+    if rows > 1:
+        message = f"The ring holds {{size}} rows, too few for a run of {rows}. Push more first."
+    yield Violation(xp.asarray(size < rows), message, {"size": size})
 
 
-def _around(start: Array, n: Array, outside: Any, capacity: int) -> tuple[Array, Array, Array]:
-    """The two runs that `n` rows from `start` make: their lengths, and offsets inside and out."""
-    first = jnp.minimum(n, capacity - start)
-    pairs = (first, n - first), (start, 0 * start), (outside, outside + first)
-    return tuple(jnp.stack(pair) for pair in pairs)  # type: ignore[return-value]
-
-
-def _read(ring: RingBuffer, count: int, start: Array, n: Array, at: Any) -> Any:
-    """`count` rows of zeros, with `n` rows from index `start` of the ring put at `at`."""
-    blank = jax.tree.map(functools.partial(zero_rows, count), ring.stored)
-    return copy_rows(ring.stored, blank, *_around(start, n, at, ring.capacity))
-
-
-def _count(rows: PyTree) -> int:
-    return len(jax.tree.leaves(rows)[0])
-
-
-def _one_loop(ring: RingBuffer) -> bool:
-    """Whether to write all the leaves in one loop over the two runs.
-
-    A CPU makes one kernel of that, where handing each leaf to a thread would double a small push.
-    """
-    leaves = jax.tree.leaves(ring.stored)
-    alone = target_of(*leaves) == Target("cpu") and mesh_of(*map(jax.typeof, leaves)).empty
-    return compat.CPU_FUSES_WIDE_LOOPS and alone and len(leaves) > 1
-
-
-@jax.jit
-def _push(ring: RingBuffer, rows: PyTree, n: Array, after: PyTree = None) -> Any:
-    """`after` is a pytree like `rows`, read from the ring, that the writes wait for."""
-    capacity, n = ring.capacity, jnp.clip(n, 0, _count(rows))
-    kept = jnp.minimum(n, capacity)
-    start = _advance(ring.cursor, n - kept, capacity)
-    lengths, inside, outside = _around(start, kept, n - kept, capacity)
-
-    def write(stored: PyTree, run: tuple[Array, Array, Array]) -> tuple[Any, None]:
-        def leaf(new: Array, old: Array, read: Array | None = None) -> Array:
-            n = run[0] if read is None else jnp.where(opaque_false(read[:1]).any(), 0, run[0])
-            return copy_rows(new, old, n, *run[1:])
-
-        return jax.tree.map(leaf, rows, stored, *([] if after is None else [after])), None
-
-    runs = lengths, outside, inside
-    stored, _ = lax.scan(write, ring.stored, runs) if _one_loop(ring) else write(ring.stored, runs)
-    return dataclasses.replace(
-        ring,
-        stored=stored,
-        cursor=_advance(ring.cursor, n, capacity),
-        size=ring.size + jnp.minimum(n, capacity - ring.size),
+def _not_held(xp: ModuleType, index: Indices, size: Indices) -> Iterator[Violation]:
+    yield Violation(
+        xp.asarray((saturate(index) < 0) | (saturate(index) >= size)),
+        "The ring has no row at index {index}: it holds {size} rows, from index 0.",
+        {"index": index, "size": xp.broadcast_to(size, index.shape)},
     )
-
-
-@jax.jit
-def _swap(ring: RingBuffer, rows: PyTree, n: Array) -> Any:
-    capacity, count = ring.capacity, _count(rows)
-    n = jnp.clip(n, 0, count)
-    evicted = _read(ring, count, ring.cursor, jnp.minimum(n, capacity), 0)
-    if count > capacity:
-        evicted = copy_rows(rows, evicted, n - capacity, np.int32(0), np.int32(capacity))
-    return _push(ring, rows, n, evicted), evicted
-
-
-@functools.partial(jax.jit, static_argnames="k")
-def _latest(ring: RingBuffer, k: int) -> PyTree:
-    # Rows not yet filled are zero, and lie just before index 0.
-    return _read(ring, k, _advance(ring.cursor, -k, ring.capacity), jnp.int32(k), 0)
-
-
-@functools.partial(jax.jit, static_argnames="k")
-def _sample(ring: RingBuffer, key: Array, k: int) -> PyTree:
-    index = jax.random.randint(key, (k,), 0, ring.size, np.int32)
-    blank = jax.tree.map(functools.partial(zero_rows, k), ring.stored)
-    return copy_rows(ring.stored, blank, jnp.ones_like(index), index, jnp.arange(k, dtype=np.int32))

@@ -12,6 +12,9 @@ from jax.typing import DTypeLike
 from stateops._core.tracing import is_known
 from stateops._core.types import ArrayInput
 
+# From this size, copying an array costs more than dispatching a step.
+LARGE_BYTES = 64 << 10
+
 _KINDS = ((jnp.bool_, bool), (jnp.integer, int), (jnp.floating, float), (jnp.inexact, complex))
 
 

@@ -1,6 +1,7 @@
 """All that branches on the version of JAX, and the only use of `jax._src`."""
 
 import contextlib
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,7 +20,8 @@ CPU_MOVES_BFLOAT16 = _VERSION >= (0, 11, 2)
 # otherwise dispatches each operation separately. In older versions the limit is under 1 KiB.
 CPU_FUSES_WIDE_LOOPS = _VERSION >= (0, 12)
 
-# The CPU back end schedules a slice of a buffer before a write to it. Older ones copy the buffer.
+# The CPU back end schedules a slice of a buffer before a write to it, and writes through a
+# reshape. Older ones copy the buffer for both.
 CPU_ORDERS_READS = _VERSION >= (0, 12, 2)
 
 
@@ -55,6 +57,37 @@ def has_shardings(fun: Callable[..., Any]) -> bool:
     info = getattr(fun, "_jit_info", None)
     given = (*info.in_shardings_leaves, *info.out_shardings_leaves) if info else ()
     return any(isinstance(x, jax.sharding.Sharding | jax.P) for x in given)
+
+
+def is_ref(info: Any) -> bool:
+    """Whether an entry of `Lowered.args_info` is a `jax.Ref`."""
+    return isinstance(info._aval, jax.ref.AbstractRef)
+
+
+def result_types(lowered: Any, refs: bool = False) -> list[Any]:
+    """The types of the outputs of a program. With `refs`, the final value of each `Ref` follows.
+
+    The public `out_info` raises for a program that has any.
+    """
+    types = lowered._lowering.compile_args["global_out_avals"]
+    return types if refs else types[: lowered.out_tree.num_leaves]
+
+
+def parameter_numbers(lowered: Any) -> tuple[dict[int, int], int]:
+    """The HLO parameter of each argument leaf that wasn't pruned, and the number of parameters.
+
+    Large constants that the function closes over come first. Closed-over `Ref`s come last, and
+    aren't counted.
+    """
+    constants = len(getattr(lowered._lowering, "const_args", ()))
+    kept = sorted(lowered._lowering.compile_args["kept_var_idx"])
+    return {index - constants: number for number, index in enumerate(kept)}, len(kept)
+
+
+def in_host_callback() -> bool:
+    """Whether this thread is running a callback for a program, which waits for it to return."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return any(name in ("jax._src.callback", "jax._src.debugging") for name in modules)
 
 
 def reset_dispatch(jitted: Any) -> None:

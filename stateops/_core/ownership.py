@@ -7,7 +7,13 @@ from typing import Any
 import jax
 from jax import Array
 
-from stateops._core.placement import Placement, has_custom_layout, in_host_memory, placement_of
+from stateops._core.placement import (
+    Placement,
+    has_custom_layout,
+    in_host_memory,
+    on_cpu,
+    placement_of,
+)
 from stateops._core.tracing import detached
 
 
@@ -18,9 +24,12 @@ def fresh(x: Array) -> Array:
     with detached():
         # A `jit` would give host memory a layout that `device_put` can't move any more.
         if not x.committed or (in_host_memory(x.sharding) and not has_custom_layout(x)):
-            return jax.device_put(x, may_alias=False)
-        # `device_put` in jax 0.10 mislabels its copy of a custom layout, which is then misread.
-        return updater(_copy, (placement_of(x),), donate=False)([x])[0]
+            copy = jax.device_put(x, may_alias=False)
+        else:
+            # `device_put` in jax 0.10 mislabels its copy of a custom layout, which is then misread.
+            (copy,) = updater(_copy, (placement_of(x),), donate=False)([x])
+    # `x` may be a view of NumPy's memory, which its owner is free to change once we return.
+    return copy.block_until_ready() if on_cpu(x) else copy
 
 
 def _copy(arrays: list[Array]) -> list[Array]:

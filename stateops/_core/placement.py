@@ -96,6 +96,12 @@ def has_custom_layout(x: Array) -> bool:
     return layout is not None and list(layout.major_to_minor) != sorted(layout.major_to_minor)
 
 
+def on_cpu(x: Array) -> bool:
+    """Whether `x` is on CPU devices, where it can share its memory with a NumPy array."""
+    device: Any = next(iter(x.sharding.device_set))
+    return device.platform == "cpu"
+
+
 def in_host_memory(sharding: Sharding) -> bool:
     """Whether `sharding` keeps an array outside the memory of its devices."""
     return sharding.memory_kind not in (None, "device")

@@ -1,13 +1,13 @@
 """What the library's own JAX primitives share."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import ad, mlir
 from jax.sharding import AbstractMesh, AxisType
 
 
@@ -36,3 +36,15 @@ def lower_plain(
         results = mlir.lower_fun(fun)(inner, *operands)
     ctx.set_tokens_out(inner.tokens_out)
     return results
+
+
+def depends_on(x: Array, unused: Sequence[Array]) -> Array:
+    """`x`, at no cost, but JAX takes it to need `unused` and so doesn't prune those inputs."""
+    return _depends_p.bind(x, *unused)
+
+
+_depends_p = Primitive("stateops_depends_on")
+_depends_p.def_impl(lambda x, *_: x)
+_depends_p.def_abstract_eval(lambda x, *_: x)
+mlir.register_lowering(_depends_p, lambda ctx, x, *_: [x])
+ad.primitive_jvps[_depends_p] = lambda xs, tangents: (_depends_p.bind(*xs), tangents[0])

@@ -15,28 +15,35 @@ UNCHANGED = Cause("unchanged", "")
 CREATED = Cause(
     "created", "This call makes it: to judge later calls, explain the state that this one returns."
 )
-NOT_DONATED = Cause(
-    "not donated",
-    "Compile the outermost function with stateops.jit, or with donate_argnums=0; a jit inside "
-    "another donates nothing.",
+NOT_DONATED = Cause("not donated", "Each call allocates it anew. {}.")
+DONATED_INSIDE = Cause(
+    "not donated", "Only a nested jit donates, which has no effect. {}, on the outermost function."
 )
+DONATION_OFF = Cause("not donated", "JAX donates nothing while {} is on: turn it off.")
+SPARE = Cause("not reused", "It is donated, but no output takes its buffer. It needn't be donated.")
 DROPPED = Cause("not reused", "The step doesn't return it: return it, or pass it as an argument.")
 DRIFTS = Cause("not reused", "It goes in as {}: return the type it came in.")
+WIDENED = Cause(
+    "not reused",
+    "It goes in as {}, because with jax_enable_x64 on, a 64-bit operand such as a NumPy scalar "
+    "widens it: cast that operand.",
+)
 GROWS = Cause(
     "not reused", "It goes in as {}: make it at its largest size, and write to it by index."
 )
 PRUNED = Cause(
     "not reused",
-    "jax.jit drops an input that the step never reads: use stateops.jit, or keep_unused=True.",
+    "The compiler drops an input that the step never reads: use stateops.jit, or keep_unused=True.",
 )
 MISPLACED = Cause(
     "not reused",
-    "It comes out with another sharding or layout: use stateops.jit, or pin out_shardings.",
+    "It comes out with another sharding or layout: use stateops.jit, or make out_shardings the "
+    "same as the input's.",
 )
 MISPAIRED = Cause(
     "not reused",
-    "jax.jit pairs donated buffers with outputs by order, and didn't give this leaf its own: use "
-    "stateops.jit, or return the state first and add no leaves to it.",
+    "jax.jit pairs donated buffers with outputs by order, and gave this leaf's to another "
+    "output of its shape: use stateops.jit, which pairs them by path.",
 )
 SWAPPED = Cause(
     "copied",
@@ -52,8 +59,13 @@ OLD_VALUE_LIVES = Cause(
 )
 OLD_VALUE_LIVES_IN_LOOP = Cause(
     "copied",
-    "Each turn of a loop needs the old value after writing the new one: read only the updated "
-    "array, and under grad write with stateops.sequence_slice.",
+    "Each iteration of a loop needs the old value after writing the new one: read only the updated "
+    "array, as by sampling after adding.",
+)
+GRADIENT_OF_WRITES = Cause(
+    "copied",
+    "The backward pass of a loop reads each row that was written and then clears it, which makes "
+    "XLA copy: write with stateops.at or stateops.sequence_slice.",
 )
 BRANCHED = Cause(
     "copied",
@@ -77,19 +89,38 @@ STAGED = Cause(
 )
 HARMLESS = Cause(
     "copied",
-    "XLA copies a leaf that the step rewrites whole anyway, which seldom costs much; only "
-    "strict=True fails it.",
+    "XLA copies a leaf that the step rewrites whole anyway, since the old value is read after "
+    "the new one is written. Only strict=True fails it: don't return or keep the old value.",
 )
+CAST = Cause("converted", "All of it is cast to write a part: cast the rows, and not the buffer.")
 CONVERTED = Cause(
     "converted",
-    "All of it is converted to write a part: cast the rows and not the buffer, and where XLA "
-    "converts by itself (narrow floats on a CPU) write with stateops.sequence_slice.",
+    "XLA converts all of it to write a part, as it does for narrow types on a CPU: write with "
+    "stateops.at or stateops.sequence_slice.",
+)
+CONVERTED_BY_KERNEL = Cause(
+    "converted",
+    "This implementation of sequence_slice makes XLA convert all of it: use implementation=None, "
+    "and explicit mesh axes if it is sharded.",
 )
 MASKED = Cause(
     "rewritten",
-    "A mask rewrites all of it, as does vmap of cond or while_loop: write by index, and skip a "
-    'write with an index past the end and mode="drop".',
+    "A mask rewrites all of it, as does vmap of cond or while_loop: write by index, and give the "
+    "condition to stateops.at as where=.",
 )
+SPREAD = Cause(
+    "rewritten",
+    "A few rows are spread into a full-size array that is combined with all of it, as by jnp.pad, "
+    "a one-hot product or .at[].divide: read those rows, compute on them, and set them.",
+)
+VISITS_EVERY_ROW = Cause(
+    "rewritten", "A loop writes every row to change a few: write those rows by index, with no loop."
+)
+SPARSE_GRADIENT = (
+    "The gradient is as large as the table, though a batch touches a few rows: differentiate with "
+    "respect to table[ids], and apply that with .at[ids].add."
+)
+DENSE_GRADIENT = Cause("rewritten", SPARSE_GRADIENT)
 RESTACKED = Cause(
     "rewritten",
     "It is taken apart and put together again, as by jnp.stack or scan's xs and ys: carry the "
@@ -117,3 +148,5 @@ OPAQUE = Cause(
 UNREADABLE = Cause(
     "unknown", "The compiled program couldn't be read ({}); look at its as_text() yourself."
 )
+
+NOTES = (CREATED, SPARE)  # these never fail a report

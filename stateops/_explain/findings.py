@@ -22,7 +22,8 @@ class Leaf:
     """What a call does with one leaf of the state. Bytes are those of one device.
 
     Attributes:
-        path: Such as `state['cache'].k`.
+        path: Such as `state['cache'].k`. It starts with `state` for the first argument, and with
+            the parameter's name for any other.
         nbytes: Its size.
         verdict: What happens to its buffer.
         ok: False if it fails the report.
@@ -45,14 +46,16 @@ class Leaf:
 
 @dataclasses.dataclass(frozen=True)
 class Temporary:
-    """A large rearrangement that no leaf's update depends on, and so doesn't fail a report.
+    """A large temporary that no verdict counts, and so doesn't fail a report.
 
     Attributes:
-        path: The leaf whose data it holds, or None for a copy of something else inside a loop.
-        operation: The HLO operation that makes it, such as `transpose`.
+        path: The leaf whose data it holds, or None if it is something else.
+        operation: The HLO operation that makes it, such as `transpose`; `gradient` for a
+            table-sized gradient; or `other scratch` for the rest of the compiler's own figure.
         nbytes: What it writes in a call.
         in_loop: Whether it is made inside a loop.
         source: As for a leaf.
+        remedy: What to do about it, where that is known.
     """
 
     path: str | None
@@ -60,3 +63,4 @@ class Temporary:
     nbytes: int
     in_loop: bool
     source: str | None
+    remedy: str | None = None

@@ -21,17 +21,19 @@ _CUSTOM = {
     "X64SplitHigh": "convert",
     "X64SplitLow": "convert",
 }
+# Calls that are known to compute their results. A Pallas kernel, through Triton, isn't one.
 _LIBRARY = re.compile(
-    r"_*(lapack|cublas|cudnn|cusolver|cusparse|cu_|hip|onednn|ducc|cub|xla\.gpu|gpu\$)"
+    r"(?!.*triton)_*(lapack|cublas|cudnn|cusolver|cusparse|cu_|hip|onednn|ducc|cub|xla\.gpu|gpu\$)"
     r"|TopK|Cholesky|Qr|Eigh|LuDecomposition|InvertDiagBlocks"
 )
 
 
 @dataclasses.dataclass(eq=False)
 class Loop:
-    """A `while`. One whose count is known only at run time is taken to turn once."""
+    """A `while`. One whose trip count is known only at run time is taken to run once."""
 
-    turns: int = 1
+    iterations: int = 1
+    is_counted: bool = False
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -53,8 +55,30 @@ class Value:
     users: list["Value"] = dataclasses.field(default_factory=list)
 
     @property
-    def turns(self) -> int:
-        return math.prod(loop.turns for loop in self.loops)
+    def runs(self) -> int:
+        """How many times a call computes it."""
+        return math.prod(loop.iterations for loop in self.loops)
+
+    @property
+    def written(self) -> int:
+        """The bytes that a call writes for it."""
+        update = self.operands[1] if self.op == "dynamic-update-slice" else self
+        return (self.operands[-1] if self.op == "scatter" else update).shape.nbytes * self.runs
+
+    @property
+    def op_name(self) -> str:
+        """The JAX operation that it comes from, after the transformations around that."""
+        return self.instruction.find(r'op_name="([^"]*)"')
+
+    @property
+    def is_gradient(self) -> bool:
+        """Whether it belongs to a backward pass."""
+        return "transpose(" in self.op_name
+
+    @property
+    def direction(self) -> str:
+        """The kind of a comparison, such as `LT`."""
+        return self.instruction.find(r"direction=(\w+)") if self.op == "compare" else ""
 
 
 class Flow:
@@ -186,7 +210,8 @@ class Flow:
             join.operands.append(value)
             value.users.append(join)
         known = instruction.find(r'"known_trip_count":\{"n":"(\d+)"')
-        loop.turns = max(1, int(known) if known else _count(test))
+        count = int(known) if known else _count(test)
+        loop.iterations, loop.is_counted = max(1, count), count > 0
 
 
 @dataclasses.dataclass
@@ -209,17 +234,17 @@ def _is_padded(value: Value) -> bool:
 
 
 def _count(test: Value) -> int:
-    """The turns of a loop that counts up to a constant, for back ends that don't note them."""
+    """The trip count of a loop that counts up to a constant, or 0. Not every back end notes it."""
     test = origin(test)
-    if test.op != "compare" or test.instruction.find(r"direction=(\w+)") != "LT":
-        return 1
+    if test.direction != "LT":
+        return 0
     counter, stop = map(origin, test.operands)
     if counter.op != "join" or (step := origin(counter.operands[-1])).op != "add":
-        return 1
+        return 0
     constants = [origin(x) for x in (counter.operands[0], stop, step.operands[1])]
     texts = [x.instruction.arguments for x in constants if x.op == "constant"]
     if len(texts) < 3 or not all(text.isdigit() for text in texts) or texts[2] == "0":
-        return 1
+        return 0
     return len(range(*map(int, texts)))
 
 

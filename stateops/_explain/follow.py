@@ -2,17 +2,18 @@
 
 import collections
 import heapq
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
-from stateops._explain.flow import VIEWS, WRITES, Value, origin
+from stateops._explain.flow import VIEWS, WRITES, Loop, Value, origin
+from stateops._explain.sparsity import NEUTRAL, RESTATES, Sparsity, Usual
 
 CONVERTS = {"convert", "bitcast-convert"}
 COLLECTIVES = {"all-gather", "all-to-all", "collective-permute", "collective-broadcast"}
 COPIES = {"copy", "reshape", "transpose"}
 CUTS = {"slice", "dynamic-slice", "gather", "pad", "reverse", "broadcast"}
 MOVES = CONVERTS | COLLECTIVES | COPIES | CUTS
-MASKS = {"select", "add", "subtract", "multiply", "and", "or", "xor", "maximum"}
-# With these and the moves, an operation is understood. A whole result of one is an honest rewrite.
+MASKS = {"select", *NEUTRAL}
+# With these and the moves, an operation is understood. A whole result of one is new data.
 COMPUTES = set(
     """abs acos acosh add all-reduce and asin asinh atan2 atanh cbrt ceil cholesky clamp compare
     complex concatenate constant convolution cosh cosine count-leading-zeros divide dot erf
@@ -24,32 +25,119 @@ COMPUTES = set(
     sqrt stochastic-convert subtract tan tanh topk triangular-solve xor""".split()  # noqa: SIM905
 )
 
-_RESTATES = ("bitcast", "broadcast", "convert", "copy", "reshape", "transpose")
-_NEUTRAL = {"0", "-0", "1", "-inf", "true", "false"}  # what one of `MASKS` changes nothing with
-
 # For each value that holds a leaf's old data, how many of its elements do.
 Held = dict[Value, int]
 
 
-def holders(parameter: Value) -> Held:
-    """The values that the data of `parameter` reaches without being computed on."""
-    held = {parameter: parameter.shape.size}
-    visits: collections.Counter[Value] = collections.Counter()
-    queue = [(parameter.number, parameter)]
-    queued = {parameter}
-    while queue:
-        _, value = heapq.heappop(queue)
-        queued.remove(value)
-        for user in value.users:
-            count = min(_carried(user, held), user.shape.size)
-            if count > held.get(user, 0):
-                held[user] = count
-                # Around a loop the count could creep up one row at a time.
-                visits[user] += user.number <= value.number
-                if user not in queued and visits[user] < 3:
-                    queued.add(user)
-                    heapq.heappush(queue, (user.number, user))
-    return held
+# A gradient that is nonzero in more than this share of a table is treated as a dense one.
+_SPARSE_GRADIENT = 1 / 64
+
+
+class Tracker:
+    """Follows buffers through the `values` of a program.
+
+    With `strict`, adding any sparse gradient to a buffer counts as keeping the buffer's values.
+    """
+
+    def __init__(self, values: Iterable[Value], strict: bool) -> None:
+        self._sparsity, self._strict = Sparsity(values), strict
+
+    def holders(self, start: Value, within: Loop | None = None) -> Held:
+        """The values that the data of `start` reaches without being computed on."""
+        held = {start: start.shape.size}
+        visits: collections.Counter[Value] = collections.Counter()
+        queue, queued = [(start.number, start)], {start}
+        while queue:
+            _, value = heapq.heappop(queue)
+            queued.remove(value)
+            for user in value.users:
+                if within and within not in user.loops:
+                    continue
+                count = min(self._carried(user, held), user.shape.size)
+                if count > held.get(user, 0):
+                    held[user] = count
+                    # Around a loop the count could creep up one row at a time.
+                    visits[user] += user.number <= value.number
+                    if user not in queued and visits[user] < 3:
+                        queued.add(user)
+                        heapq.heappush(queue, (user.number, user))
+        return held
+
+    def sparse_change(self, value: Value) -> Usual | None:
+        """Any evidence that an elementwise `value` is mostly one of its operands."""
+        return next((usual for _, usual in self._kept(value)), None)
+
+    def is_sparse_gradient(self, value: Value) -> bool:
+        """Whether `value` is, or starts as zeros and becomes, a gradient that is mostly zero."""
+        later = reach(value, lambda x: (y for y in x.users if _continues(y, x)))
+        return any((usual := self._sparsity.usual(x, 0)) and usual.is_gradient for x in later)
+
+    def _kept(self, value: Value) -> Iterator[tuple[Value, Usual]]:
+        """Each operand that an elementwise `value` may mostly equal, with the evidence."""
+        cases: list[tuple[Value, Usual | None]] = []
+        if value.op == "select":
+            mask, if_true, if_false = value.operands
+            cases = [
+                (if_true, self._sparsity.usual(mask, 1)),
+                (if_false, self._sparsity.usual(mask, 0)),
+            ]
+        elif value.op in NEUTRAL:
+            pairs = zip(value.operands[::-1], value.operands, NEUTRAL[value.op], strict=True)
+            cases = [(kept, self._sparsity.usual(other, neutral)) for kept, other, neutral in pairs]
+        for kept, usual in cases:
+            if usual and (
+                self._strict or not usual.is_gradient or usual.others <= _SPARSE_GRADIENT
+            ):
+                yield kept, usual
+
+    def _carried(self, value: Value, held: Held) -> int:
+        op, operands = value.op, sources(value)
+        counts = [held.get(operand, 0) for operand in operands]
+        if not any(counts):
+            return 0
+        if op in ("bitcast", "bitcast-convert", "all-gather"):
+            return max(1, counts[0] * value.shape.size // operands[0].shape.size)
+        if op in MOVES or op == "kernel":
+            return counts[0]
+        if op in WRITES:
+            return counts[0] + counts[1] * value.runs
+        if op == "concatenate" or (value.instruction.opcode == "custom-call" and op == "join"):
+            return sum(counts)
+        if op == "join":
+            return max(counts)
+        if op == "all-reduce":  # it only gathers where each element is zero on all devices but one
+            single = any(map(is_on_one_device, _beneath(operands[0])))
+            return value.shape.size if single or counts[0] < value.shape.size else 0
+        if op == "select" and all(counts):
+            return min(counts)
+        if is_on_one_device(value):
+            return max(counts)
+        if kept := max((held.get(x, 0) for x, _ in self._kept(value)), default=0):
+            return kept
+        if op != "select":
+            return 0
+        # A mask from the caller, such as `done[:, None]`, that fills whole rows with one value.
+        # A condition that is one number picks a whole array, as in XLA's own bounds checks.
+        mask, other = value.operands[0], operands[counts[0] > 0]
+        by_position = origin(mask, RESTATES).shape.size > 1
+        return max(counts) if by_position and _is_thin(mask) and _is_thin(other) else 0
+
+    def rewrites_old_rows(self, write: Value, held: Held) -> bool:
+        """Whether `write` mostly puts back what it read, over most of a buffer."""
+        if write.op not in ("dynamic-update-slice", "scatter") or not write.loops:
+            return False
+        update = sources(write)[1]
+        if 2 * update.shape.size * write.runs <= write.shape.size:
+            return False
+        rows = moves_into(
+            update, {x: n for x, n in held.items() if x.shape.size < write.shape.size}
+        )
+        return any(x in held and usual.certain for row in rows for x, usual in self._kept(row))
+
+
+def _continues(user: Value, value: Value) -> bool:
+    """Whether `user` is the next version of the buffer of `value`."""
+    return (user.op in WRITES or user.op in VIEWS) and user.operands[0] is value
 
 
 def sources(value: Value) -> list[Value]:
@@ -63,41 +151,6 @@ def sources(value: Value) -> list[Value]:
     return value.operands[1:] if value.op == "select" else value.operands
 
 
-def _carried(value: Value, held: Held) -> int:
-    op, operands = value.op, sources(value)
-    counts = [held.get(operand, 0) for operand in operands]
-    if not any(counts):
-        return 0
-    if op in ("bitcast", "bitcast-convert", "all-gather"):
-        return max(1, counts[0] * value.shape.size // operands[0].shape.size)
-    if op in MOVES or op == "kernel":
-        return counts[0]
-    if op in WRITES:
-        return counts[0] + counts[1] * value.turns
-    if op == "concatenate" or (value.instruction.opcode == "custom-call" and op == "join"):
-        return sum(counts)
-    if op == "join":
-        return max(counts)
-    if op == "all-reduce":  # it only gathers where each element is zero on all devices but one
-        gathers = counts[0] < value.shape.size or any(map(is_on_one_device, _beneath(operands[0])))
-        return value.shape.size if gathers else 0
-    if op == "select" and all(counts):
-        return min(counts)
-    other = operands[counts[0] > 0] if len(operands) == 2 else None
-    if is_on_one_device(value):
-        return max(counts)
-    if op == "select" and other:
-        # A condition that is one number picks a whole array, as in XLA's own bounds checks.
-        mask = value.operands[0]
-        by_position = origin(mask, _RESTATES).shape.size > 1
-        return max(counts) if by_position and _is_thin(mask) and _is_thin(other) else 0
-    if op not in MASKS or not other:
-        return 0
-    if op in ("add", "subtract") and _is_sparse(other):
-        return max(counts)
-    return max(counts) if _is_thin(other) and _is_mask(other) else 0
-
-
 def _beneath(value: Value) -> list[Value]:
     """`value`, and the earlier versions of it that were written to."""
     kept = {*WRITES, *VIEWS, "copy"}
@@ -108,34 +161,8 @@ def is_on_one_device(value: Value) -> bool:
     """Whether `value` is an array on the first device, and a constant on the others."""
     if value.op != "select":
         return False
-    which, other, _ = (origin(x, (*_RESTATES, "compare")) for x in value.operands)
+    which, other, _ = (origin(x, (*RESTATES, "compare")) for x in value.operands)
     return which.op == "partition-id" and other.op == "constant"
-
-
-def _is_sparse(value: Value) -> bool:
-    """Whether `value` is zero but for a few rows, put there by a write or a one-hot product."""
-    value = origin(value, _RESTATES)
-    operands = [origin(x, _RESTATES) for x in value.operands]
-    if (
-        value.op == "multiply"
-        and (scalars := [x.shape.size == 1 for x in operands]).count(True) == 1
-    ):
-        return _is_sparse(operands[scalars[0]])
-    if value.op == "scatter":
-        few = operands[0].op == "constant" and 8 * operands[-1].shape.size <= value.shape.size
-    elif value.op in ("dot", "convolution", "library") and len(operands) == 2:
-        pairs = operands, operands[::-1]
-        few = any(_is_one_hot(a) and 8 * b.shape.size <= value.shape.size for a, b in pairs)
-    else:
-        return False
-    # The gradient of an embedding is sparse too, but applying it densely is ordinary training.
-    name = value.instruction.find(r'op_name="([^"]*)"')
-    return few and bool(name) and "transpose(" not in name
-
-
-def _is_one_hot(value: Value) -> bool:
-    is_equality = value.op == "compare" and value.instruction.find(r"direction=(\w+)") == "EQ"
-    return is_equality and sum(origin(x, _RESTATES).op == "iota" for x in value.operands) == 1
 
 
 def _is_thin(value: Value) -> bool:
@@ -143,19 +170,34 @@ def _is_thin(value: Value) -> bool:
     return 8 * value.inputs <= value.shape.size
 
 
-def _is_mask(value: Value, depth: int = 4) -> bool:
-    """Whether `value` is one constant except at chosen positions, as a one-hot vector is."""
-    value = origin(value, _RESTATES)
-    operands = [origin(x, _RESTATES) for x in value.operands]
-    if value.op == "compare":
-        return any(x.op == "iota" for x in operands)
-    if value.op == "reduce":
-        return value.shape.size > 1 and _is_one_hot(operands[0])
-    if value.op in ("subtract", "select"):  # `1 - mask`, but not `softmax - mask`
-        usable = any(x.op == "constant" and x.instruction.arguments in _NEUTRAL for x in operands)
-    else:
-        usable = value.op in ("multiply", "and", "or", "not", "negate")
-    return usable and depth > 0 and any(_is_mask(x, depth - 1) for x in operands)
+def is_plain_copy(value: Value, size: int) -> bool:
+    """Whether `value` duplicates a whole buffer, as XLA does to keep an old value from a write."""
+    whole = 2 * value.shape.size >= size
+    return value.op == "copy" and value.stored and whole and value.shape == value.operands[0].shape
+
+
+def branches(path: list[Value]) -> bool:
+    """Whether `path` goes through a `cond`."""
+    return any(x.instruction.opcode == "conditional" for x in path)
+
+
+def moves_into(value: Value, held: Held) -> list[Value]:
+    """`value`, and the values through which it gets the data in `held`."""
+    return reach(value, lambda x: (y for y in sources(x) if y in held))
+
+
+def feeds_elementwise(old: Value, new: Value) -> bool:
+    """Whether each element of `new` is computed from the same element of `old`, among others.
+
+    Moving most of the elements, as a shift does, counts too.
+    """
+    size = new.shape.size
+
+    def step(value: Value) -> list[Value]:
+        mixes = value.op in ("dot", "convolution", "library", "custom-call", "reduce", "gather")
+        return [] if mixes else [x for x in value.operands if size <= 2 * x.shape.size <= 4 * size]
+
+    return old in reach(new, step)
 
 
 def reach(start: Value, step: Callable[[Value], Iterable[Value]]) -> list[Value]:

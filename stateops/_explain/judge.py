@@ -1,115 +1,161 @@
 """Judging each leaf of a state by what the compiled program does with its buffer."""
 
-import dataclasses
 import itertools
-import os
-import re
-import sysconfig
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-import jax
-
-from stateops._explain import causes, follow
-from stateops._explain.causes import Cause
+from stateops._core.arrays import LARGE_BYTES
+from stateops._explain import causes, diagnose, follow
+from stateops._explain.calls import LoweredCall
+from stateops._explain.diagnose import Finding
 from stateops._explain.findings import Leaf, Temporary
 from stateops._explain.flow import WRITES, Flow, Loop, Value, origin
-from stateops._explain.follow import Held
+from stateops._explain.follow import Held, Tracker
 from stateops._explain.hlo import Module
-
-_PACKAGE = Path(__file__).parents[1]
-_OURS = tuple(os.path.join(folder, "") for folder in (_PACKAGE, Path(jax.__file__).parent))
-_CALLERS = tuple(os.path.join(_PACKAGE, folder, "") for folder in ("_explain", "_steps"))
-_INSTALLED = re.compile(
-    rf"[\\/](site|dist)-packages[\\/]|^{re.escape(sysconfig.get_path('stdlib'))}"
-)
-_STAGING = {"parameter", "bitcast", "join", "copy", "slice", *WRITES}
+from stateops._explain.slots import Slot, slots_of
+from stateops._explain.source_lines import source_line
+from stateops._explain.temporaries import find_temporaries
 
 
-@dataclasses.dataclass(frozen=True)
-class Slot:
-    """What JAX knows of a leaf: its types, and its place among the program's arrays."""
+class Findings(NamedTuple):
+    """The verdicts on a call, and the positions or keywords of the arguments that are state."""
 
-    path: str
-    nbytes: int
-    donated: bool
-    parameter: int | None  # None if it was pruned, or is new
-    output: int | None  # None if the step doesn't return it
-    before: str | None
-    after: str | None
+    leaves: list[Leaf]
+    temporaries: list[Temporary]
+    arguments: set[int | str]
 
 
-class _Finding(NamedTuple):
-    cause: Cause
-    costs: Sequence[Value] = ()  # what is written that needn't be
-    detail: str = ""  # for the remedy
-
-
-def judge(
-    text: str, slots: Sequence[Slot], counts: tuple[int, int], min_bytes: int, strict: bool
-) -> tuple[list[Leaf], list[Temporary]]:
-    """The findings for the HLO `text`, which should have `counts` parameters and outputs."""
+def judge(call: LoweredCall, min_bytes: int, strict: bool) -> Findings:
+    """Compiles `call`, and judges its buffers."""
+    compiled = call.lowered.compile()
     try:
-        program = _Program(Flow(Module(text)), slots, counts, min_bytes)
+        program = _Program(call, Flow(Module(compiled.as_text() or "")), min_bytes, strict)
     except (ValueError, LookupError, AttributeError, TypeError) as error:
         remedy = causes.UNREADABLE.remedy.format(f"{type(error).__name__}: {error}")
-        return [Leaf(s.path, s.nbytes, "unknown", False, remedy=remedy) for s in slots], []
-    leaves = [program.leaf(slot, strict) for slot in slots]
-    return leaves, program.temporaries()
+        slots, _ = slots_of(call, lambda parameter, output: False)
+        leaves = [Leaf(s.path, s.nbytes, "unknown", False, remedy=remedy) for s in slots]
+        return Findings(leaves, [], {slot.argument for slot in slots})
+    leaves = [program.leaf(slot) for slot in program.state]
+    leaves += [x for x in program.local_buffers() if x.remedy or not leaves]
+    scratch = getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0)
+    return Findings(leaves, program.temporaries(scratch), {slot.argument for slot in program.state})
 
 
 class _Program:
-    def __init__(
-        self, flow: Flow, slots: Sequence[Slot], counts: tuple[int, int], min_bytes: int
-    ) -> None:
-        self._flow, self._min_bytes = flow, min_bytes
+    def __init__(self, call: LoweredCall, flow: Flow, min_bytes: int, strict: bool) -> None:
+        self._call, self._flow, self._min_bytes, self._strict = call, flow, min_bytes, strict
         # Ordered effects add tokens, which JAX doesn't count.
         parameters = [x for x in flow.parameters if x.shape.dtype != "token"]
         places = [i for i, x in enumerate(flow.outputs) if x.shape.dtype != "token"]
+        slots, counts = slots_of(
+            call, lambda i, k: follow.feeds_elementwise(parameters[i], flow.outputs[places[k]])
+        )
         if (found := (len(parameters), len(places))) != counts:
             raise ValueError(f"it has {found} inputs and outputs, where JAX lists {counts}")
+        self._tracker = Tracker(flow.values, strict)
         self._old = {s: parameters[s.parameter] for s in slots if s.parameter is not None}
         self._new = {s: flow.outputs[places[s.output]] for s in slots if s.output is not None}
         self._donors = {s: flow.donors.get(places[s.output]) for s in slots if s.output is not None}
-        self._slots = {parameter: slot for slot, parameter in self._old.items()}
-        self._held = {slot: follow.holders(parameter) for slot, parameter in self._old.items()}
-        self._lineage = {s: follow.lineage(x, self._held.get(s, {})) for s, x in self._new.items()}
-        self._state = {origin(x, ("bitcast",)) for x in self._new.values()}
+        self._held = {slot: self._tracker.holders(old) for slot, old in self._old.items()}
+        arguments = (
+            list(group) for _, group in itertools.groupby(slots, lambda s: (s.argument, s.role))
+        )
+        self.state = [
+            slot for group in arguments if any(map(self._is_state, group)) for slot in group
+        ]
+        if all(slot.role == "spare" for slot in self.state):
+            self.state = []
+        self._slots = {self._old[s]: s for s in self.state if s in self._old}
+        new = {s: self._new[s] for s in self.state if s in self._new}
+        self._lineage = {s: follow.lineage(x, self._held.get(s, {})) for s, x in new.items()}
+        self._state = {origin(x, ("bitcast",)) for x in new.values()}
         self._results = {origin(x, ("bitcast",)) for x in flow.outputs}
         self._blamed: set[Value] = set()
 
-    def leaf(self, slot: Slot, strict: bool) -> Leaf:
+    def _is_state(self, slot: Slot) -> bool:
+        """Whether this leaf shows that its argument is state, and not an input of a like shape."""
+        old, new = self._old.get(slot), self._new.get(slot)
+        if slot.role == "state":
+            return True
+        if slot.nbytes < (0 if slot.donated and new else min(self._min_bytes, LARGE_BYTES)):
+            return False
+        if slot.role == "spare":
+            return old not in self._flow.donors.values()
+        if old is None or new is None:
+            return False
+        if 2 * self._held[slot].get(new, 0) >= old.shape.size:
+            return slot.role != "array" or origin(new) is not old
+        if not follow.feeds_elementwise(old, new):
+            return False
+        # `x + layer(x)` is an activation, and `x - gradient` a weight.
+        earlier = follow.reach(new, lambda x: x.operands) if slot.role == "array" else []
+        return slot.role != "array" or any(x.is_gradient for x in earlier)
+
+    def leaf(self, slot: Slot) -> Leaf:
+        """The verdict on one leaf of the state."""
         old, new = self._old.get(slot), self._new.get(slot)
         trail, _ = self._lineage.get(slot, ([], []))
         nbytes = old.shape.nbytes if old else slot.nbytes
         if not nbytes and slot.after == slot.before:
             return Leaf(slot.path, 0, "unchanged")
-        if slot.donated and old and new and self._donors[slot] is old:
-            cause, costs, detail = self._update(slot)
-            extra = _bytes(costs)
-            self._blamed.update(costs)
-        else:
-            cause, costs, detail = _unpaired(slot, old, new)
-            extra = new.shape.nbytes if new else 0
-            self._blamed.update(trail)
+        reused = slot.donated and old and new and self._donors[slot] is old
+        if reused and not diagnose.blocking_setting():
+            finding = self._update(slot)
+            return self._leaf(slot.path, nbytes, finding, _bytes(finding.costs), trail)
+        self._blamed.update(trail)
+        finding = diagnose.unpaired(self._call, slot, old, new)
+        return self._leaf(slot.path, nbytes, finding, new.shape.nbytes if new else 0, trail)
+
+    def _leaf(
+        self, path: str, nbytes: int, finding: Finding, extra: int, trail: list[Value]
+    ) -> Leaf:
+        cause, costs, detail = finding
+        self._blamed.update(costs)
         if not cause.remedy:
-            return Leaf(slot.path, nbytes, cause.verdict)
-        excused = cause is causes.CREATED or (cause is causes.HARMLESS and not strict)
+            return Leaf(path, nbytes, cause.verdict)
+        excused = cause in causes.NOTES or (cause is causes.HARMLESS and not self._strict)
         # XLA's own copies have no line, or that of a whole loop; the write is nearer the cause.
         near = [*(x for x in costs if x.op != "copy"), *(x for x in trail if x.op in WRITES)]
         return Leaf(
-            slot.path,
+            path,
             nbytes,
             cause.verdict,
             ok=excused or nbytes < self._min_bytes,
             extra_bytes=extra,
             in_loop=any(x.loops for x in costs),
-            source=self._source([*near, *costs, *trail]),
+            source=source_line(self._flow.module, [*near, *costs, *trail]),
             remedy=cause.remedy.format(detail),
         )
 
-    def _update(self, slot: Slot) -> _Finding:
+    def local_buffers(self) -> Iterator[Leaf]:
+        """The verdicts on large loop carries that are written to, and aren't part of the state."""
+        seen = {x for trail, _ in self._lineage.values() for x in trail}
+        for old in self._flow.values:
+            size, nbytes = old.shape.size, old.shape.nbytes
+            if old.op != "join" or old.instruction.opcode != "while" or old in seen:
+                continue
+            new = old.operands[-1]
+            if nbytes < max(self._min_bytes, LARGE_BYTES) or not new.loops[len(old.loops) :]:
+                continue
+            held = self._tracker.holders(old, within=new.loops[len(old.loops)])
+            path = follow.moves_into(new, {x: n for x, n in held.items() if x is not old})
+            edited = any(
+                x.op in WRITES or x.op in follow.MASKS or x.op == "concatenate" for x in path
+            )
+            if 2 * held.get(new, 0) < size or not edited:
+                continue
+            seen.update(path)
+            copies = (x for x in held if follow.is_plain_copy(x, size))
+            costs = [
+                x for x in dict.fromkeys([*path, *copies]) if x.stored and x not in self._blamed
+            ]
+            finding = Finding(causes.IN_PLACE)
+            if 2 * _bytes(costs) > nbytes * new.runs:
+                finding = Finding(diagnose.moved(self._tracker, path, costs, old), costs)
+            name = f"<loop carry {old.shape.dtype}{list(old.shape.dims)}>"
+            yield self._leaf(name, nbytes, finding, _bytes(finding.costs), path)
+
+    def _update(self, slot: Slot) -> Finding:
         """What is done to a leaf whose new value does end in its old buffer."""
         old, new, held = self._old[slot], self._new[slot], self._held[slot]
         trail, ends = self._lineage[slot]
@@ -119,23 +165,23 @@ class _Program:
                 continue
             if end.op != "custom-call" or any(2 * held.get(x, 0) >= size for x in end.operands):
                 target = end.instruction.find(r'custom_call_target="([^"]*)"')
-                return _Finding(causes.OPAQUE, [end], target or end.op)
+                return Finding(causes.OPAQUE, [end], target or end.op)
         if (other := self._filler(slot)) and self._filler(other):
-            return _Finding(causes.SWAPPED, [x for x in trail if x.stored], other.path)
+            return Finding(causes.SWAPPED, [x for x in trail if x.stored], other.path)
 
         # A copy that becomes another leaf is that leaf's update, and one in a loop that only reads
         # this leaf is a temporary.
         carried = {(), *(x.loops for x in trail)}
         spare = (x for x in held if x not in self._state and x.loops in carried)
-        copies = [x for x in dict.fromkeys([*trail, *spare]) if _is_plain_copy(x, size)]
+        copies = [x for x in dict.fromkeys([*trail, *spare]) if follow.is_plain_copy(x, size)]
         rewrites = _rewrites(trail, ends, held, size)
         if 2 * held.get(new, 0) >= size:
-            path = follow.reach(new, lambda x: (y for y in follow.sources(x) if y in held))
+            path = follow.moves_into(new, held)
             if not rewrites:
                 return self._partial_update(slot, path, copies)
             # A branch that rewrites it whole doesn't excuse the calls that only write a row.
             edited = any(x.op in WRITES or x.op in follow.MASKS for x in path)
-            if edited and _branches(path) and not _rewrites(path, [], held, size):
+            if edited and follow.branches(path) and not _rewrites(path, [], held, size):
                 finding = self._partial_update(slot, path, [])
                 if finding.costs:
                     return finding
@@ -144,32 +190,32 @@ class _Program:
         costs = [x for x in copies if x in held or not self._stands_alone(x.operands[0])]
         depths = {loops[:n] for loops in [(), *rewrites] for n in range(len(loops) + 1)}
         if any(x.loops not in depths for x in costs):
-            return _Finding(causes.OLD_VALUE_LIVES_IN_LOOP, costs)
+            return Finding(diagnose.copied_in_loop(trail), costs)
         if costs and old.shape.nbytes >= self._min_bytes:
-            return _Finding(causes.HARMLESS, costs)
-        return _Finding(causes.IN_PLACE)
+            return Finding(causes.HARMLESS, costs)
+        return Finding(causes.IN_PLACE)
 
-    def _partial_update(self, slot: Slot, path: list[Value], copies: list[Value]) -> _Finding:
+    def _partial_update(self, slot: Slot, path: list[Value], copies: list[Value]) -> Finding:
         """What is done to a leaf most of whose values come through `path` as they were."""
         old, new, held = self._old[slot], self._new[slot], self._held[slot]
         writes = [x for x in path if x.op in WRITES]
         returned = [x for x in copies if x in self._results and x not in self._state]
         costs = [x for x in dict.fromkeys([*path, *(copies if writes else returned)]) if x.stored]
+        costs += [x for x in writes if self._tracker.rewrites_old_rows(x, held)]
         extra = _bytes(costs)
         # A part that is cut out to be written to grows with the leaf, however small its share.
         cut_out = any(w.shape.size < old.shape.size and w.operands[0] in held for w in writes)
         if 2 * extra > old.shape.nbytes or (cut_out and extra >= max(self._min_bytes, 1)):
-            return _Finding(causes.RETURNED if returned else _moved(path, costs, old), costs)
+            cause = causes.RETURNED if returned else diagnose.moved(self._tracker, path, costs, old)
+            return Finding(cause, costs)
         if not writes:
-            return _Finding(
-                causes.IN_PLACE if self._lineage[slot][1] != [old] else causes.UNCHANGED
-            )
+            return Finding(causes.IN_PLACE if self._lineage[slot][1] != [old] else causes.UNCHANGED)
         # An indexed write reads its rows first, in case they are out of bounds.
         if gathers := [x for x in held if x.op == "all-gather" and x.shape.size > old.shape.size]:
             needed = set(follow.reach(new, lambda x: x.operands))
             if gathers := [x for x in gathers if x in needed and held[x] > old.shape.size]:
-                return _Finding(causes.GATHERED, gathers)
-        return _Finding(causes.IN_PLACE)
+                return Finding(causes.GATHERED, gathers)
+        return Finding(causes.IN_PLACE)
 
     def _filler(self, slot: Slot) -> Slot | None:
         """The other leaf whose old value becomes the new value of this one, if any."""
@@ -181,76 +227,16 @@ class _Program:
         value = origin(value, ("bitcast",))
         return value.op in ("parameter", "constant") or value in self._results
 
-    def temporaries(self) -> list[Temporary]:
-        """Largest first. Call this after `leaf`, so that nothing is listed twice."""
-        paths: dict[Value, str | None] = {
-            x: None for x in self._flow.values if x.op == "copy" and x.loops
-        }
-        for slot, old in self._old.items():
-            if old.shape.nbytes >= self._min_bytes:
-                held = self._held[slot]
-                large = (x for x, n in held.items() if 2 * n * x.turns >= old.shape.size)
-                paths |= {x: slot.path for x in large if not _is_lookup(x, held, old)}
-        found = [
-            Temporary(path, x.op, _bytes([x]), bool(x.loops), self._source([x, *x.users]))
-            for x, path in paths.items()
-            if x.stored and x.shape.nbytes >= self._min_bytes and not x.shape.space
-            if x not in self._blamed and x not in self._results
-        ]
-        return sorted(found, key=lambda x: -x.nbytes)
-
-    def _source(self, values: Iterable[Value]) -> str | None:
-        """The first line of the step's own code, or failing that of a library's but ours."""
-        fallback = None
-        for value in itertools.islice(values, 32):
-            for file, line in self._flow.module.stack(value.instruction):
-                if file.startswith(_CALLERS):
-                    break
-                if not file.startswith(_OURS):
-                    if not _INSTALLED.search(file):
-                        return f"{file}:{line}"
-                    fallback = fallback or f"{file}:{line}"
-        return fallback
+    def temporaries(self, scratch: int) -> list[Temporary]:
+        """Call this after the verdicts, so that nothing is listed twice."""
+        leaves = {s.path: (self._old[s], self._held[s]) for s in self.state if s in self._old}
+        return find_temporaries(
+            self._flow, self._tracker, leaves, self._blamed, self._min_bytes, scratch
+        )
 
 
 def _bytes(values: Iterable[Value]) -> int:
-    return sum(x.shape.nbytes * x.turns for x in values)
-
-
-def _is_plain_copy(value: Value, size: int) -> bool:
-    """Whether `value` duplicates a whole leaf, as XLA does to keep an old value from a write."""
-    whole = 2 * value.shape.size >= size
-    return value.op == "copy" and value.stored and whole and value.shape == value.operands[0].shape
-
-
-def _is_lookup(value: Value, held: Held, table: Value) -> bool:
-    """Whether `value` is more rows gathered from `table` than it has: a batch of embeddings."""
-    trail = follow.reach(value, lambda x: (y for y in follow.sources(x) if y in held))
-    return any(x.op == "gather" and x.shape.size > table.shape.size for x in trail)
-
-
-def _extents(value: Value) -> list[int]:
-    return [n for n in value.shape.dims if n > 1]
-
-
-def _branches(path: list[Value]) -> bool:
-    return any(x.instruction.opcode == "conditional" for x in path)
-
-
-def _unpaired(slot: Slot, old: Value | None, new: Value | None) -> _Finding:
-    """Why a leaf's new value isn't in its old buffer."""
-    if slot.before is None:
-        return _Finding(causes.CREATED)
-    if not slot.donated:
-        return _Finding(causes.NOT_DONATED)
-    if new is None:
-        return _Finding(causes.DROPPED)
-    if slot.before != slot.after:
-        cause = causes.DRIFTS if old is None or new.shape.dims == old.shape.dims else causes.GROWS
-        return _Finding(cause, detail=f"{slot.before} and comes out as {slot.after}")
-    if old is None:
-        return _Finding(causes.PRUNED)
-    return _Finding(causes.MISPAIRED if old.shape == new.shape else causes.MISPLACED)
+    return sum(x.written for x in values)
 
 
 def _rewrites(
@@ -264,33 +250,6 @@ def _rewrites(
         if 2 * held.get(update, 0) > size and not write.loops and write.operands[0] not in held:
             return []  # whatever it lands on, most of that is overwritten by old values
         new = update.shape.size - held.get(update, 0)
-        if 2 * new * write.turns > size:
+        if 2 * new * write.runs > size:
             found.append(write.loops if 2 * new > size else ())
     return found
-
-
-def _moved(path: list[Value], costs: list[Value], parameter: Value) -> Cause:
-    """Why a leaf that keeps most of its values is written whole, from the largest moves."""
-    size = parameter.shape.size
-    largest = max(x.shape.size for x in costs)
-    large = [x for x in path if 4 * x.shape.size * x.turns >= size or x.shape.size >= largest]
-    ops = {x.op for x in large}
-    if ops & {*follow.COLLECTIVES, "all-reduce"}:
-        return causes.SUMMED if any(map(follow.is_on_one_device, path)) else causes.GATHERED
-    if ops & follow.CONVERTS:
-        return causes.CONVERTED
-    if any(x.op in WRITES and x.shape.size < size for x in path):
-        return causes.RESTACKED
-    if ops & follow.MASKS and "gather" not in ops:
-        return causes.MASKED
-    if any(x.shape.space != parameter.shape.space for x in costs) and ops <= _STAGING:
-        return causes.STAGED
-    if ops & {*follow.CUTS, "concatenate"}:
-        return causes.SHIFTED
-    if not all(_is_plain_copy(x, size) for x in costs if x.shape.size >= largest):
-        return causes.RELAID
-    if _branches(path):
-        return causes.BRANCHED
-    if any(x.op in WRITES and _extents(x) != _extents(parameter) for x in path):
-        return causes.RESHAPED
-    return causes.OLD_VALUE_LIVES_IN_LOOP if any(x.loops for x in costs) else causes.OLD_VALUE_LIVES

@@ -23,10 +23,10 @@ class Report:
 
     Attributes:
         step: The name of the step.
-        leaves: For each leaf of the state, in the state's order: `path`, `nbytes`, `verdict`, `ok`,
-            `extra_bytes`, `in_loop`, `source` and `remedy`.
-        temporaries: Large rearrangements that only feed reads, largest first: `path`, `operation`,
-            `nbytes`, `in_loop` and `source`.
+        leaves: For each leaf of the state in order, and then each faulty buffer that the step makes
+            itself: `path`, `nbytes`, `verdict`, `ok`, `extra_bytes`, `in_loop`, `source`, `remedy`.
+        temporaries: Large temporaries that no verdict counts, largest first: `path`, `operation`,
+            `nbytes`, `in_loop`, `source` and `remedy`.
 
     Examples:
         >>> report = so.explain(lambda x: (x.at[0].set(1), None), jnp.zeros((4096, 128)))
@@ -67,15 +67,13 @@ class Report:
             return "  ".join(f"{cell:{side}{width}}" for cell, side, width in columns).rstrip()
 
         lines = [_headline(self), *([line(heading)] if leaves else [])]
-        for row in leaves:
-            lines.append(line(row.cells))
+        for row in leaves + temporaries:
+            lines += [_TEMPORARIES] * (row is next(iter(temporaries), None)) + [line(row.cells)]
             if row.remedy:
                 indent = " " * (widths[0] + 4)
                 lines += textwrap.wrap(
                     row.remedy, 96, initial_indent=indent, subsequent_indent=indent
                 )
-        if temporaries:
-            lines += [_TEMPORARIES, *(line(row.cells) for row in temporaries)]
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
@@ -161,10 +159,12 @@ def _leaf_rows(leaves: tuple[Leaf, ...]) -> list[_Row]:
 
 
 def _temporary_rows(temporaries: tuple[Temporary, ...]) -> list[_Row]:
-    rows = [
-        _Row("", x.path or "(not state)", 0, x.operation, x.nbytes, x.in_loop, x.source)
-        for x in temporaries
-    ]
+    rows: list[_Row] = []
+    for x in temporaries:
+        remedy = "" if any(row.remedy == x.remedy for row in rows) else x.remedy or ""
+        path = x.path or "(not state)"
+        rows.append(_Row("", path, 0, x.operation, x.nbytes, x.in_loop, x.source, remedy))
+    rows.sort(key=lambda row: not row.remedy)  # so that no remedy is summed up
     return _summed(rows, _LISTED, "temporaries")
 
 

@@ -6,22 +6,19 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import jax
-from jax.tree_util import keystr
-
 from stateops._core.tracing import is_eager
 from stateops._flax.graph import Graph, Values
 from stateops._flax.import_nnx import nnx
-from stateops._steps.jit import Step, flatten, jit, name_of
+from stateops._steps.arguments import Args, Kwargs, name_of
+from stateops._steps.executor import Executor, Outcome, flatten
+from stateops._steps.jit import Stepping
+from stateops._steps.protocol import Call, run_atomically
+from stateops._steps.tracing import result_of
 
 _CONSTANTS = "_module_arrays"  # the keyword that carries arrays which aren't in Variables
 
 
-def _is_variable(x: Any) -> bool:
-    return isinstance(x, nnx.Variable)
-
-
-class ModuleStep:
+class ModuleStep(Stepping):
     """A step compiled by `stateops.nnx.as_step`."""
 
     def __init__(self, fun: Callable[..., Any], options: dict[str, Any]) -> None:
@@ -33,37 +30,32 @@ class ModuleStep:
         functools.update_wrapper(self, fun, updated=())
         self.__name__ = name_of(fun)
         self._fun, self._options = fun, options
-        self._steps: dict[int, Step[Any, ..., Any]] = {}  # by the number of modules
+        self._executors: dict[int, Executor] = {}  # by the number of modules
         # By the ids of the modules, for as long as all of them live.
         self._graphs: dict[Any, tuple[Graph, list[Any]]] = {}
-
-    __get__ = Step.__get__
 
     def __repr__(self) -> str:
         return f"stateops.nnx.as_step({self.__name__})"
 
     def __call__(self, state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """Runs the step, and returns `state`, whose Variables have new values, and the output."""
-        graph, step, kwargs = self._prepare(state, args, kwargs)
-        values, output = step(graph.read(), *args, **kwargs)
-        graph.write(values)
-        return state, output
+        bind = functools.partial(self.__stateops_call__, (state, *args), kwargs)
+        if is_eager():  # the modules are left with deleted arrays until the new ones are written
+            return result_of(*run_atomically(bind, lambda outcome: outcome))
+        executor, args, kwargs, finish = bind()
+        return result_of(*finish(executor.run(args, kwargs)))  # type: ignore[misc]
 
-    def trace(self, state: Any, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
-        """Traces the program that a call would run, whose state is the Variables' values."""
-        step, args, kwargs = self._unadapted(state, *args, **kwargs)
-        return step.trace(*args, **kwargs)
+    def __stateops_call__(self, args: Args, kwargs: Kwargs) -> Call:
+        state, args = args[0], args[1:]
+        graph, executor, kwargs = self._prepare(state, args, kwargs)
 
-    def lower(self, state: Any, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        """Lowers the program that a call would run, and consumes nothing."""
-        return self.trace(state, *args, **kwargs).lower()
+        def finish(outcome: Outcome) -> Outcome:
+            graph.write(outcome[0][0])
+            return (state,), *outcome[1:]
 
-    def _unadapted(self, state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
-        """The `stateops.jit` step that a call would run, and its arguments. For `explain`."""
-        graph, step, kwargs = self._prepare(state, args, kwargs)
-        return step, (graph.read(), *args), kwargs
+        return Call(executor, (graph.read(), *args), kwargs, finish)
 
-    def _prepare(self, state: Any, args: Any, kwargs: Any) -> tuple[Graph, Any, dict[str, Any]]:
+    def _prepare(self, state: Any, args: Args, kwargs: Kwargs) -> tuple[Graph, Executor, Kwargs]:
         modules = _modules(state)
         key = type(state), *map(id, modules)
         graph, _ = self._graphs.get(key, (None, None))
@@ -77,8 +69,9 @@ class ModuleStep:
                     f"The Variable state{name} is also in a later argument of step "
                     f"{self.__name__}, which wouldn't see it change. Pass both in the state."
                 )
-        if len(modules) not in self._steps:
-            self._steps[len(modules)] = jit(self._pure(len(modules)), **self._options)
+        if len(modules) not in self._executors:
+            pure = self._pure(len(modules))
+            self._executors[len(modules)] = Executor(pure, (0,), ((0,),), self._options)
         if graph.constants and self._options.get("in_shardings") is not None:
             raise ValueError(
                 f"in_shardings can't place state{next(iter(graph.constants))}, an array that isn't "
@@ -86,7 +79,7 @@ class ModuleStep:
             )
         if graph.constants:
             kwargs = kwargs | {_CONSTANTS: list(graph.constants.values())}
-        return graph, self._steps[len(modules)], kwargs
+        return graph, self._executors[len(modules)], kwargs
 
     def _survey(self, state: Any, key: Any) -> Graph:
         modules = _modules(state)
@@ -109,7 +102,7 @@ class ModuleStep:
 
         def pure(values: Values, /, *args: Any, **kwargs: Any) -> tuple[Values, Any]:
             state = values.layout.merge(values.values, kwargs.pop(_CONSTANTS, ()))
-            before, given = Graph(state), _held(args, kwargs)
+            before = Graph(state)
             output = fun(*_modules(state), *args, **kwargs)
             after = Graph(state)
             if (path := before.difference(after)) is not None:
@@ -119,7 +112,6 @@ class ModuleStep:
                     "changes, such as model.eval() or init_cache, between calls. Take what it "
                     "sows with nnx.capture, and return that."
                 )
-            _refuse_writes(name, given, _held(args, kwargs))
             return Values(values.layout, after.read().values), output
 
         pure.__name__ = name
@@ -129,25 +121,6 @@ class ModuleStep:
 
 def _modules(state: Any) -> tuple[Any, ...]:
     return state if isinstance(state, tuple) else (state,)
-
-
-def _held(args: Any, kwargs: Any) -> dict[str, list[Any]]:
-    """What the Variables among the later arguments hold, by path."""
-    return {
-        name + keystr(path): jax.tree.leaves(x)
-        for name, tree in (("args", args), ("kwargs", kwargs))
-        for path, x in jax.tree.leaves_with_path(tree, is_leaf=_is_variable)
-        if _is_variable(x)
-    }
-
-
-def _refuse_writes(step: str, before: dict[str, list[Any]], after: dict[str, list[Any]]) -> None:
-    for path, leaves in after.items():
-        if list(map(id, leaves)) != list(map(id, before.get(path, ()))):
-            raise ValueError(
-                f"Step {step} writes to the Variable {path}, which isn't in its state, so the "
-                "write would be lost. Move its module into the state: step((model, rngs), x)."
-            )
 
 
 def _step_signature(fun: Callable[..., Any], count: int, name: str) -> inspect.Signature:

@@ -6,12 +6,12 @@ from typing import Any, Self
 import jax
 import numpy as np
 from jax import Array
-from jax.tree_util import GetAttrKey
+from jax.tree_util import GetAttrKey, KeyPath, keystr
 
-from stateops._core.arrays import as_array
+from stateops._core.arrays import as_array, is_numbers
 from stateops._core.indices import read_integers
 from stateops._core.ownership import fresh
-from stateops._core.types import ArrayInput
+from stateops._core.types import ArrayInput, PyTree
 from stateops._display.summary import Displayed, Summary
 
 ResourceId = str | ArrayInput
@@ -30,12 +30,44 @@ def as_id(resource_id: ResourceId) -> int | str | Array:
     return int(value.item()) if isinstance(value, np.ndarray) else value.reshape(())
 
 
+def as_variable(value: PyTree, name: str, old: PyTree = None) -> PyTree:
+    """`value` as a strongly typed array, or a pytree of them. Numbers take the dtypes of `old`.
+
+    A list or tuple is one array if its items can be stacked, unless it replaces a list or tuple.
+    """
+    if _is_one_array(value) and not isinstance(old, list | tuple):
+        return as_array(value, name, getattr(old, "dtype", None))
+    before = dict(jax.tree.leaves_with_path(old))
+
+    def leaf(path: KeyPath, x: Any) -> Array:
+        return as_array(x, name + keystr(path), getattr(before.get(path), "dtype", None))
+
+    return jax.tree.map_with_path(leaf, value, is_leaf=lambda x: x is not value and is_numbers(x))
+
+
+def _is_one_array(value: PyTree) -> bool:
+    if type(value) not in (list, tuple):
+        return value is None or jax.tree_util.all_leaves([value])
+    if not all(map(_is_one_array, value)):
+        return False
+    leaves = jax.tree.leaves(value, is_leaf=lambda x: x is None)
+    if not any(hasattr(x, "dtype") for x in leaves):
+        return True
+    return all(x is not None for x in leaves) and len(set(map(_stacked_shape, value))) == 1
+
+
+def _stacked_shape(x: Any) -> tuple[int, ...]:
+    if isinstance(x, list | tuple):
+        return len(x), *(_stacked_shape(x[0]) if x else ())
+    return np.shape(x)
+
+
 @jax.tree_util.register_pytree_with_keys_class
-class Resources(Displayed, Mapping[int | str, Array]):
-    """Variables by id: an immutable mapping and a pytree.
+class Resources(Displayed, Mapping[int | str, PyTree]):
+    """Variables by id: an immutable mapping and a pytree. A variable is an array or any pytree.
 
     Write it with `assign_variable` and read it with `read_variable`. `resources[id]` is the stored
-    array itself, which goes when `resources` is donated.
+    value itself, which goes when `resources` is donated.
 
     Args:
         variables: The first variables, if any. They are copied.
@@ -49,13 +81,14 @@ class Resources(Displayed, Mapping[int | str, Array]):
     # Checkpoints and `jax.export` take only text as keys, so 1 and "1" need a dict each. The names
     # are part of every leaf's path, and so of every checkpoint.
     __slots__ = ("_named", "_numbered")
-    _numbered: dict[str, Array]
-    _named: dict[str, Array]
+    _numbered: dict[str, PyTree]
+    _named: dict[str, PyTree]
 
     def __init__(self, variables: Mapping[Any, Any] | None = None) -> None:
         self._numbered, self._named = {}, {}
         for resource_id, value in (variables or {}).items():
-            self._put(self._key(resource_id), fresh(as_array(value, f"variables[{resource_id!r}]")))
+            value = as_variable(value, f"variables[{resource_id!r}]")
+            self._put(self._key(resource_id), jax.tree.map(fresh, value))
 
     @staticmethod
     def _key(resource_id: ResourceId) -> int | str:
@@ -64,7 +97,7 @@ class Resources(Displayed, Mapping[int | str, Array]):
             raise TypeError("A traced id can't index Resources; use read_variable(resources, id).")
         return key
 
-    def _put(self, key: int | str, value: Array) -> None:
+    def _put(self, key: int | str, value: PyTree) -> None:
         if isinstance(key, int):
             self._numbered[str(key)] = value
         elif key.endswith("/"):
@@ -74,8 +107,21 @@ class Resources(Displayed, Mapping[int | str, Array]):
             )
         else:
             self._named[key] = value
+            self._refuse_clash(key)
 
-    def __getitem__(self, resource_id: ResourceId) -> Array:
+    def _refuse_clash(self, key: str) -> None:
+        """Orbax joins the keys of a path with dots, so `"a.b"` would be saved over `"a"`'s `b`."""
+        related = {k: v for k, v in self._named.items() if k.split(".")[0] == key.split(".")[0]}
+        names = [
+            keystr(p, simple=True, separator=".") for p, _ in jax.tree.leaves_with_path(related)
+        ]
+        if len(related) > 1 and len(set(names)) < len(names):
+            raise ValueError(
+                f"Among the ids {sorted(related)}, one is another's followed by the path of a leaf "
+                "in it, so Orbax would save both under one name. Rename one."
+            )
+
+    def __getitem__(self, resource_id: ResourceId) -> PyTree:
         key = self._key(resource_id)
         try:
             return self._named[key] if isinstance(key, str) else self._numbered[str(key)]
@@ -99,7 +145,12 @@ class Resources(Displayed, Mapping[int | str, Array]):
         return len(self._numbered) + len(self._named)
 
     def _summary(self) -> Summary:
-        return Summary("Resources", [(repr(key), value) for key, value in self.items()])
+        leaves = [
+            (repr(key) + keystr(path), leaf)
+            for key, value in self.items()
+            for path, leaf in jax.tree.leaves_with_path(value, lambda x, v=value: x is v is None)
+        ]
+        return Summary("Resources", leaves)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.tree_unflatten, (None, (self._numbered, self._named))
@@ -114,7 +165,7 @@ class Resources(Displayed, Mapping[int | str, Array]):
         return self
 
 
-def replaced(resources: Resources, variables: Mapping[Any, Array]) -> Resources:
+def replaced(resources: Resources, variables: Mapping[Any, PyTree]) -> Resources:
     """`resources` with `variables` set, and nothing copied."""
     result = jax.tree.map(lambda value: value, resources)
     for key, value in variables.items():

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from types import ModuleType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import keystr
 from jax.typing import DTypeLike
 
 from stateops._core import bits
@@ -14,23 +16,24 @@ from stateops._core.arrays import as_array, conform, describe, require_alive
 from stateops._core.checks import Rule, Violation, check
 from stateops._core.ownership import fresh
 from stateops._core.tracing import is_eager
-from stateops._core.types import ArrayInput
+from stateops._core.types import PyTree
 from stateops._ops.assign import overwrite
-from stateops._ops.resources import ResourceId, Resources, as_id, replaced
+from stateops._ops.resources import ResourceId, Resources, as_id, as_variable, replaced
 
 
-def assign_variable(resources: Resources, resource_id: ResourceId, value: ArrayInput) -> Resources:
+def assign_variable(resources: Resources, resource_id: ResourceId, value: PyTree) -> Resources:
     """Returns `resources` with one variable set to `value`.
 
-    The first assignment creates the variable, and a later one may change its shape and dtype.
-    Gradients flow as for `assign`.
+    The first assignment creates the variable, and a later one may change its structure, shapes
+    and dtypes. Gradients flow as for `assign`.
 
     Args:
         resources: The variables so far.
         resource_id: An `int`, a `str` or an integer array of one element. A traced id selects among
-            the existing integer ids, whose values must have one shape and dtype. If it matches
-            none, nothing changes and `checkify` reports it.
-        value: An array. A Python number takes the variable's dtype where promotion allows.
+            the existing integer ids, whose values must be alike in structure and type. If it
+            matches none, nothing changes and `checkify` reports it.
+        value: An array or any pytree of them. A Python number takes the dtype that it replaces,
+            where promotion allows. A list or tuple whose items can be stacked is one array.
 
     Returns:
         The next `Resources`; called eagerly, with every variable in a fresh buffer.
@@ -44,27 +47,28 @@ def assign_variable(resources: Resources, resource_id: ResourceId, value: ArrayI
     if not isinstance(key, int | str):
         hits = _hits(resources, key)
         first = next(iter(hits))
-        new = conform(value, resources[first], "value", f"variable {first}")
+        new = as_variable(value, "value", resources[first])
+        _require_alike(new, resources[first], "value", f"variable {first}", "")
         return replaced(resources, {k: _select(hit, new, resources[k]) for k, hit in hits.items()})
-    old = resources.get(key)
-    new = as_array(value, "value", getattr(old, "dtype", None))
+    new = as_variable(value, "value", resources.get(key))
     if not is_eager():
-        return replaced(resources, {key: overwrite(new, new)})
+        return replaced(resources, {key: jax.tree.map(overwrite, new, new)})
     for other in resources.keys() - {key}:
-        require_alive(resources[other], f"Variable {other!r}")
+        for leaf in jax.tree.leaves(resources[other]):
+            require_alive(leaf, f"Variable {other!r}")
     return jax.tree.map(fresh, replaced(resources, {key: new}))
 
 
 def read_variable(
     resources: Resources, resource_id: ResourceId, dtype: DTypeLike | None = None
-) -> Array:
+) -> PyTree:
     """Returns the value of one variable; called eagerly, in a fresh buffer.
 
     Args:
         resources: The variables.
         resource_id: As for `assign_variable`. A traced id that matches no variable reads NaN, or
             zero where the dtype has no NaN, and `checkify` reports it.
-        dtype: The dtype that the variable must have. Nothing is cast.
+        dtype: The dtype that each array of the variable must have. Nothing is cast.
 
     Raises:
         KeyError: No variable has this id.
@@ -77,23 +81,41 @@ def read_variable(
     key = _checked_id(resources, resource_id)
     if isinstance(key, int | str):
         name = f"Variable {key!r}"
-        value = as_array(resources[key], name)
+        value = jax.tree.map(lambda x: as_array(x, name), resources[key])
     else:
         name = "Each variable with an integer id"
         hits = _hits(resources, key)
-        like = resources[next(iter(hits))]
-        inexact = jnp.issubdtype(like.dtype, jnp.inexact)
-        value = jnp.full_like(like, np.nan) if inexact else jnp.zeros_like(like)
+        value = jax.tree.map(_missing, resources[next(iter(hits))])
         for k, hit in hits.items():
             value = _select(hit, resources[k], value)
     if dtype is not None:
         wanted = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
-        if value.dtype != wanted:
-            raise TypeError(
-                f"{name} is {describe(value)}, but dtype asks for {wanted}. "
-                "Read it without dtype, and cast it with .astype()."
-            )
-    return fresh(value) if is_eager() else overwrite(value, value)
+        for path, x in jax.tree.leaves_with_path(value):
+            if x.dtype != wanted:
+                raise TypeError(
+                    f"{name}{keystr(path)} is {describe(x)}, but dtype asks for {wanted}. "
+                    "Read it without dtype, and cast it with .astype()."
+                )
+    return jax.tree.map(fresh, value) if is_eager() else jax.tree.map(overwrite, value, value)
+
+
+def _missing(like: Array) -> Array:
+    inexact = jnp.issubdtype(like.dtype, jnp.inexact)
+    return jnp.full_like(like, np.nan) if inexact else jnp.zeros_like(like)
+
+
+def _require_alike(value: PyTree, like: PyTree, name: str, like_name: str, fix: str) -> None:
+    """Refuses a `value` that a traced id couldn't choose in place of `like`."""
+    trees: list[Any] = [jax.tree.structure(x) for x in (value, like)]
+    try:
+        if trees[0] != trees[1]:
+            raise ValueError(f"{name} is {trees[0]}, but {like_name} is {trees[1]}.")
+        for (path, x), y in zip(
+            jax.tree.leaves_with_path(value), jax.tree.leaves(like), strict=True
+        ):
+            conform(x, y, name + keystr(path), like_name + keystr(path))
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{error}{fix}") from None
 
 
 def _checked_id(resources: Resources, resource_id: ResourceId) -> int | str | Array:
@@ -113,21 +135,20 @@ def _hits(resources: Resources, traced_id: Array) -> dict[int, Array]:
             f"A traced id selects among integer ids, but the ids are {list(resources)}. "
             "Create the variables with known ids first."
         )
-    first = resources[keys[0]]
+    fix = (
+        " A traced id needs the variables with integer ids to have one shape and dtype: give the "
+        "odd ones string ids."
+    )
     for key in keys:
-        other = resources[key]
-        if (other.shape, other.dtype) != (first.shape, first.dtype):
-            raise (ValueError if other.shape != first.shape else TypeError)(
-                "A traced id needs the variables with integer ids to have one shape and dtype, but "
-                f"{keys[0]} is {describe(first)} and {key} is {describe(other)}. "
-                "Give the odd ones string ids."
-            )
+        _require_alike(
+            resources[key], resources[keys[0]], f"Variable {key}", f"variable {keys[0]}", fix
+        )
     (traced_id,) = check(Rule(_unknown_id, (tuple(keys),)), traced_id)
     return {key: _equals(traced_id, key) for key in keys}
 
 
-def _select(hit: Array, new: Array, old: Array) -> Array:
-    return bits.select(hit, overwrite(old, new), old)
+def _select(hit: Array, new: PyTree, old: PyTree) -> PyTree:
+    return jax.tree.map(lambda new, old: bits.select(hit, overwrite(old, new), old), new, old)
 
 
 def _equals(traced_id: Array, key: int) -> Array:

@@ -1,63 +1,93 @@
-"""Keeping Ctrl-C away from a donation, and letting it through during a compile."""
+"""Deferring signal handlers during a donation, and letting them run during a compile."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps each call in slow enum lookups
+import contextlib
+import itertools
 import queue
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from stateops._core import compat
 
+Result = TypeVar("Result")
 
-def _replace_handler(new: Callable[..., Any]) -> Callable[..., Any] | None:
-    """Has `new` handle SIGINT, and returns the old handler, unless that couldn't raise here."""
-    if callable(_signal.getsignal(_signal.SIGINT)):
+_SIGNALS = [int(number) for number in _signal.valid_signals()]
+
+
+def _handles_signals() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+class _Relay:
+    """Stands in for every Python signal handler during one call."""
+
+    __slots__ = ("active", "deferred", "defers", "handlers", "raised")
+
+    def __init__(self, defers: bool) -> None:
+        self.defers, self.active = defers, True
+        self.deferred: dict[int, Any] = {}
+        self.raised: list[BaseException] = []
+        handled = itertools.compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS)))
+        self.handlers = {number: _signal.getsignal(number) for number in handled}
+
+    def __call__(self, number: int, frame: Any) -> None:
+        if self.active and self.defers:
+            self.deferred[number] = frame
+            return
         try:
-            return _signal.signal(_signal.SIGINT, new)
-        except ValueError:  # not the main thread
-            pass
-    return None
-
-
-def uninterrupted(fun: Callable[..., Any], *args: Any) -> Any:
-    """Returns `fun(*args)`. A SIGINT that comes meanwhile reaches its handler afterwards."""
-    held: dict[int, Any] = {}
-    handler = _replace_handler(held.__setitem__)
-    try:
-        return fun(*args)
-    finally:
-        if handler:
-            _signal.signal(_signal.SIGINT, handler)
-            if held:
-                handler(*held.popitem())
-
-
-def undisguised(fun: Callable[..., Any], *args: Any) -> Any:
-    """Returns `fun(*args)`, or raises the interrupt that came meanwhile.
-
-    JAX's caches turn one into a `ValueError`, and a garbage collector's callback drops it.
-    """
-    handler = _signal.getsignal(_signal.SIGINT)
-    raised: list[BaseException] = []
-
-    def relay(*received: Any) -> None:
-        try:
-            handler(*received)
-        except BaseException as interrupt:
-            raised.append(interrupt)
+            self.handlers[number](number, frame)
+        except BaseException as error:
+            self.raised.append(error)
             raise
 
-    try:
-        _replace_handler(relay)
+    def run(self, fun: Callable[..., Result], args: tuple[Any, ...]) -> Result:
+        try:
+            for number in self.handlers:
+                _signal.signal(number, self)
+            return fun(*args)
+        finally:
+            # A handler may raise at any line here. A relay that is then left in place is harmless.
+            self.active = False
+            try:
+                for number, handler in self.handlers.items():
+                    if _signal.getsignal(number) is self:  # or `fun` has set a new one
+                        _signal.signal(number, handler)
+            finally:
+                if self.deferred:
+                    self._deliver()
+
+    def _deliver(self) -> None:
+        with contextlib.ExitStack() as stack:  # runs them all, even if one raises
+            for number, frame in reversed(self.deferred.items()):
+                stack.callback(self.handlers[number], number, frame)
+
+
+def uninterrupted(fun: Callable[..., Result], *args: Any) -> Result:
+    """Returns `fun(*args)`. A signal that arrives meanwhile reaches its handler afterwards."""
+    if not _handles_signals():
         return fun(*args)
+    return _Relay(defers=True).run(fun, args)
+
+
+def undisguised(fun: Callable[..., Result], *args: Any) -> Result:
+    """Returns `fun(*args)`, or raises what a signal handler raised meanwhile.
+
+    JAX's caches turn such an exception into a `ValueError`, and a garbage collector's callback
+    drops it.
+    """
+    if not _handles_signals():
+        return fun(*args)
+    relay = _Relay(defers=False)
+    try:
+        return relay.run(fun, args)
     finally:
-        _replace_handler(handler)
-        if raised:
-            raise raised[0]
+        if relay.raised:
+            raise relay.raised[0]
 
 
 def interruptible(fun: Callable[[], Any]) -> None:
-    """Runs `fun` in another thread, where an interrupt leaves it to finish unwatched.
+    """Runs `fun` in another thread, where an interrupt leaves it to finish in the background.
 
     Python handles a signal only between its own instructions, and a compile has none.
     """

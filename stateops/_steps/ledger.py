@@ -16,6 +16,7 @@ from jax import Array
 from jax.tree_util import keystr
 
 from stateops._core.arrays import is_deleted
+from stateops._core.types import PyTree
 
 
 @dataclasses.dataclass(slots=True)
@@ -58,7 +59,7 @@ def consume(entry: Entry, step: str) -> None:
     _recent.append(entry)
 
 
-def refuse_stale(step: str, name: str, tree: Any) -> None:
+def refuse_stale(step: str, name: str, tree: PyTree) -> None:
     """Refuses a deleted array, naming it and the step that consumed it."""
     for path, leaf in jax.tree.leaves_with_path(tree):
         if is_deleted(leaf):

@@ -1,4 +1,4 @@
-"""Getting a state ready to donate: strong, placed, and the only owner of its buffers."""
+"""Getting a state ready to donate: strongly typed, and placed on its devices."""
 
 import dataclasses
 import functools
@@ -11,21 +11,23 @@ import numpy as np
 from jax import Array
 from jax.experimental.layout import Format, Layout
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
-from jax.tree_util import PyTreeDef, keystr
+from jax.tree_util import KeyPath, keystr
 
-from stateops._core.arrays import as_array, is_key
+from stateops._core.arrays import LARGE_BYTES, as_array, is_key, nbytes
 from stateops._core.ownership import addresses, live_arrays
-from stateops._core.placement import Placement, named, place, placement_of
+from stateops._core.placement import Placement, named, on_cpu, place, placement_of
+from stateops._core.types import PyTree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Signature:
-    """The structure and placement of a state. Equal ones are one object, so lookups are quick."""
+    """Where the leaves of a state are. Equal signatures are one object, so lookups are quick."""
 
-    tree: PyTreeDef
     placements: tuple[Placement, ...]
     # None where a shape tells nothing: a PRNG key and its `key_data` are one buffer in two shapes.
     shapes: tuple[tuple[int, ...] | None, ...]
+    # The large leaves in CPU memory, which a NumPy view can keep from being donated.
+    viewable: tuple[int, ...]
 
     def shares(self, leaves: list[Array], others: list[Any]) -> bool:
         """Whether one of `others` has a buffer of the state `leaves`. Only like shapes can."""
@@ -54,44 +56,48 @@ class Signature:
 _signatures: weakref.WeakValueDictionary[Any, Signature] = weakref.WeakValueDictionary()
 
 
-def _signature_of(tree: PyTreeDef, leaves: list[Any], placements: list[Placement]) -> Signature:
-    """The signature of a flattened state."""
+def _signature_of(leaves: list[Any], placements: list[Placement]) -> Signature:
     shapes = tuple(None if is_key(x) or x.dtype == np.uint32 else x.shape for x in leaves)
-    key = tree, tuple(placements), shapes
+    viewable = (i for i, x in enumerate(leaves) if nbytes(x) >= LARGE_BYTES and _is_viewable(x))
+    key = tuple(placements), shapes, tuple(viewable)
     return _signatures.setdefault(key, Signature(*key))
 
 
-def strong(state: Any, name: str = "state") -> Any:
-    """`state` with strongly typed arrays in place of numbers, NumPy arrays and weak types."""
-
-    def convert(path: Any, leaf: Any) -> Any:
-        if isinstance(leaf, jax.ShapeDtypeStruct):
-            return leaf.update(weak_type=False)
-        if isinstance(leaf, Array) and not jax.typeof(leaf).weak_type:
-            return leaf
-        return as_array(leaf, f"{name}{keystr(path)}")
-
-    return jax.tree.map_with_path(convert, state)
+def _is_viewable(x: Any) -> bool:
+    return isinstance(x, Array) and not is_key(x) and x.sharding.num_devices == 1 and on_cpu(x)
 
 
-def _asked_placements(state: Any, options: dict[str, Any]) -> dict[int, Placement]:
-    """Where `in_shardings` or `out_shardings` want leaves, by index. A leaf can be in one place."""
-    asked: dict[int, Placement] = {}
-    for option in ("in_shardings", "out_shardings"):
-        prefix = options.get(option)
-        if isinstance(prefix, list | tuple):
-            prefix = prefix[0]
+def strong_leaf(name: str, path: KeyPath, leaf: Any) -> Any:
+    """A strongly typed array in place of a number, a NumPy array or a weakly typed array."""
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return leaf.update(weak_type=False)
+    if isinstance(leaf, jax.Ref):
+        raise TypeError(
+            f"{name}{keystr(path)} is a jax.Ref, which is updated in place already and can't be "
+            "donated. Pass it as another argument, or put its value, ref[...], in the state."
+        )
+    if isinstance(leaf, Array) and not jax.typeof(leaf).weak_type:
+        return leaf
+    return as_array(leaf, f"{name}{keystr(path)}")
+
+
+def asked_placements(name: str, state: PyTree, **options: Any) -> list[Placement | None]:
+    """Where `in_shardings` or `out_shardings`, given for this state, want each of its leaves."""
+    leaves = jax.tree.leaves_with_path(state)
+    asked: list[Placement | None] = [None] * len(leaves)
+    for option, prefix in options.items():
         if prefix is None:
             continue
         prefix = jax.tree.map(_Spec, prefix, is_leaf=lambda x: x is None)
         specs = jax.tree.leaves(jax.tree.broadcast(prefix, state))
-        for i, (path, leaf) in enumerate(jax.tree.leaves_with_path(state)):
+        for i, (path, leaf) in enumerate(leaves):
             placement = specs[i].placement(leaf, option)
-            if placement is not None and asked.setdefault(i, placement) != placement:
+            if placement is not None and asked[i] not in (None, placement):
                 raise ValueError(
-                    f"in_shardings and out_shardings differ for state{keystr(path)}, which keeps "
+                    f"in_shardings and out_shardings differ for {name}{keystr(path)}, which keeps "
                     "its buffer and so its placement. Give just one of them for the state."
                 )
+            asked[i] = placement or asked[i]
     return asked
 
 
@@ -133,22 +139,18 @@ def _moved(leaf: Any, to: Placement) -> Any:
 
 
 def placed(
-    state: Any, options: dict[str, Any], hints: Any, commit: bool
+    leaves: list[Any], asked: list[Placement | None], hints: PyTree, commit: bool
 ) -> tuple[list[Any], Signature]:
-    """The leaves of a strong `state`, each where `options` ask or else where `hints` suggest.
+    """The strongly typed `leaves`, each where it is `asked` to be or else where `hints` suggest.
 
     Where nothing suggests a place, `commit` ties a leaf to the device that it happens to be on.
     """
-    leaves, tree = jax.tree.flatten(state)
-    for i, to in _asked_placements(state, options).items():
-        leaves[i] = _moved(leaves[i], to)
+    leaves = [x if to is None else _moved(x, to) for x, to in zip(leaves, asked, strict=True)]
     placements = list(map(placement_of, leaves))
     if loose := [i for i, placement in enumerate(placements) if not placement.committed]:
-        shared = default_sharding(
-            jax.tree.leaves([jax.sharding.get_mesh(), leaves, options, hints])
-        )
+        shared = default_sharding(jax.tree.leaves([jax.sharding.get_mesh(), leaves, hints]))
         for i in loose:
             if sharding := shared or (placements[i].sharding if commit else None):
                 leaves[i] = _moved(leaves[i], Placement(sharding))
                 placements[i] = placement_of(leaves[i])
-    return leaves, _signature_of(tree, leaves, placements)
+    return leaves, _signature_of(leaves, placements)

@@ -1,100 +1,121 @@
 """Checking, while a step is traced, that the state it returns can take over the state it got."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 from jax import Array
-from jax.tree_util import GetAttrKey, KeyPath, PyTreeDef, keystr
+from jax.tree_util import KeyPath, keystr
 
+from stateops._core import boxes
 from stateops._core.arrays import as_array, conform, describe
+from stateops._core.boxes import Static, Tie, is_box, is_leaf, is_variable
+from stateops._core.types import PyTree
 from stateops._ops.resources import Resources
+from stateops._steps import pairing
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Growth:
-    """The leaves that a state gained in a step, with what is needed to rebuild that state.
+class Recipe:
+    """How to make a step's result from what its compiled program returns.
 
-    JAX pairs donated inputs with outputs by order, so the compiled step returns the old structure
-    first. A new leaf that sorted early would otherwise take its neighbour's buffer.
+    JAX pairs donated inputs with outputs by order. So the program returns the leaves of the old
+    state first, then any that the state gained, and then the rest of the result. Otherwise a new
+    leaf or an output of the same shape could take the buffer of a leaf.
     """
 
-    added: list[Array]
-    tree: PyTreeDef = dataclasses.field(metadata={"static": True})
-    # For each leaf of `tree`, its place among the old leaves followed by `added`.
-    order: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    places: tuple[pairing.Place, ...]  # of the states in the result
+    boxed: bool  # whether the result has static leaves or ties
+    # If the state has grown: its structure, and each leaf's index among the old and added leaves.
+    tree: Any = None
+    order: tuple[int, ...] = ()
 
 
-# The state in its old structure, what it gained, and the step's output.
-Matched = tuple[Any, Growth | None, Any]
+class NumberChanged(Exception):
+    """The step changes a number that was taken to be static, so that leaf must be an array."""
 
 
-def rebuild(state: Any, growth: Growth | None, output: Any) -> tuple[Any, Any]:
-    """The `(state, output)` that the step returned, from what `match` made of it."""
-    if growth is None:
-        return state, output
-    leaves = jax.tree.leaves(state) + growth.added
-    return growth.tree.unflatten(leaves[i] for i in growth.order), output
+def match(
+    step: str, names: Sequence[str], before: Sequence[PyTree], after: Sequence[PyTree]
+) -> tuple[list[Array], list[Array], Any, tuple[int, ...]]:
+    """Checks the states that a step returns against the boxed ones that it got.
 
-
-def match(step: str, before: tuple[list[Any], PyTreeDef], result: Any) -> Matched:
-    """Checks a step's `result` against its flattened input state."""
-    if not isinstance(result, tuple) or len(result) != 2:
-        got = f"{len(result)} values" if isinstance(result, tuple) else f"a {type(result).__name__}"
-        raise TypeError(
-            f"Step {step} must return (state, output), but it returned {got}. "
-            "With no output, return (state, None)."
-        )
-    (old, tree), (state, output) = before, result
-    refuse_ties(state, f"the state that step {step} returns")
-    kept = [leaf for _, leaf in old]
-    variables: set[KeyPath] = set()
-    _compare(step, (), tree.unflatten(kept), state, variables)
-
-    position = {path: i for i, (path, _) in enumerate(old)}
-    new, new_tree = jax.tree.flatten_with_path(state)
+    Returns:
+        The new value of each old leaf, the added leaves, and `tree` and `order` for a `Recipe`.
+    """
+    old = pairing.leaves_by_path(tuple(before), is_box)
+    variables: set[tuple[Any, ...]] = set()
+    for i, name in enumerate(names):
+        _compare(step, name, (), before[i], after[i], variables)
+    kept = {key: x for key, x in old.items() if not is_box(x)}
+    position = {key: i for i, key in enumerate(kept)}
     added: list[Array] = []
-    order = []
-    for path, leaf in new:
-        name = f"state{keystr(path)}"
-        i = position.get(path)
-        if i is None or (path[:-2] in variables and describe(leaf) != describe(kept[i])):
+    order: list[int] = []
+    leaves: list[Any] = []
+    for key, leaf in pairing.leaves_by_path(tuple(after)).items():
+        (argument, *path), was = key[0], old.get(key)
+        root = names[argument.idx]
+        name = root + keystr(tuple(path))
+        if is_box(was) or (was is None and boxes.is_static(leaf)):
+            _require_unchanged(step, name, key[0], was or Static(leaf), leaf)
+            leaves.append(Static(leaf))
+            continue
+        may_change = any((root, *path[:i]) in variables for i in range(len(path)))
+        if was is None or (may_change and describe(leaf) != describe(was)):
             # A variable's old value stays among the outputs, to keep the later leaves paired.
             order.append(len(kept) + len(added))
             added.append(as_array(leaf, name))
         else:
-            order.append(i)
-            kept[i] = conform(leaf, kept[i], f"{name} after step {step}", "before it, the leaf")
-    growth = Growth(added, new_tree, tuple(order)) if added or new_tree != tree else None
-    return tree.unflatten(kept), growth, output
+            order.append(position[key])
+            kept[key] = conform(leaf, was, f"{name} after step {step}", "before it, the leaf")
+        leaves.append(0)
+    tree: Any = jax.tree.structure(tuple(after))
+    tree = jax.tree.structure(tree.unflatten(leaves))
+    if added or tree != jax.tree.structure(tuple(before)):
+        return list(kept.values()), added, tree, tuple(order)
+    return list(kept.values()), [], None, ()
+
+
+def _require_unchanged(step: str, name: str, path: KeyPath, old: Static, new: Any) -> None:
+    if old == Static(new):
+        return
+    if not boxes.is_static(old.value):
+        raise NumberChanged(path)
+    raise ValueError(
+        f"Step {step} changes {name} from {old.value!r} to {new!r}. A leaf that isn't an array or "
+        "a number is static, so the next call would compile again. Keep it constant."
+    )
 
 
 def _children(node: Any) -> tuple[dict[Any, Any], Any]:
-    children, static = jax.tree_util.flatten_one_level_with_keys(node)
-    if isinstance(node, tuple) and hasattr(node, "_fields"):
-        # jax 0.10 gives every field of a named tuple the first one's key.
-        return dict(zip(map(GetAttrKey, node._fields), node, strict=True)), static
-    return dict(children), static
+    static = jax.tree_util.flatten_one_level(node)[1]
+    return pairing.numbered(boxes.children_with_keys(node)), static
 
 
-def _is_leaf(node: Any) -> bool:
-    return jax.tree_util.all_leaves([node])
-
-
-def _compare(step: str, path: KeyPath, old: Any, new: Any, variables: set[KeyPath]) -> None:
-    """Refuses every change of structure but a new mapping key or a filled `None`."""
-    if old is None or (_is_leaf(old) and _is_leaf(new)):
+def _compare(
+    step: str, root: str, path: KeyPath, old: Any, new: Any, variables: set[tuple[Any, ...]]
+) -> None:
+    """Refuses every change of structure but a new key, a filled `None` or a changed variable."""
+    if old is None or ((is_leaf(old) or is_box(old)) and is_leaf(new)):
         return
-    name = f"state{keystr(path)}"
+    name = root + keystr(path)
     if new is None:
         raise ValueError(f"Step {step} returns None for {name}. Return it, changed or not.")
+    if Tie in (type(old), type(new)) and (type(old) is not type(new) or old != new):
+        raise ValueError(
+            f"Step {step} changes which object {name} shares with another path, as jax.tree.map "
+            "does to tied weights. Update the shared object itself, or untie it before the call."
+        )
     if type(old) is not type(new):
-        was, now = ("an array" if _is_leaf(x) else f"a {type(x).__name__}" for x in (old, new))
+        was, now = ("an array" if is_leaf(x) else f"a {type(x).__name__}" for x in (old, new))
         raise ValueError(f"Step {step} turns {name} from {was} into {now}. It must stay {was}.")
     if isinstance(old, Resources):
-        variables.add(path)
+        variables.add((root, *path))
+        if lost := [key for key in old if key not in new]:
+            raise ValueError(f"Step {step} drops {name}[{lost[0]!r}]. Return it, changed or not.")
+        return
     (before, old_static), (after, new_static) = _children(old), _children(new)
     if isinstance(old, list | tuple) and len(after) > len(before):
         raise ValueError(
@@ -105,8 +126,8 @@ def _compare(step: str, path: KeyPath, old: Any, new: Any, variables: set[KeyPat
     for key in before:
         if key not in after:
             raise ValueError(
-                f"Step {step} drops {name}{key}. Return it, changed or not, or pass it as another "
-                "argument if it isn't state."
+                f"Step {step} drops {name}{key[0]}. Return it, changed or not, or pass it as "
+                "another argument if it isn't state."
             )
     if old_static != new_static and not (isinstance(old, Mapping) and len(after) > len(before)):
         raise ValueError(
@@ -114,29 +135,28 @@ def _compare(step: str, path: KeyPath, old: Any, new: Any, variables: set[KeyPat
             "so the next call would compile again. Make the field an array, or keep it constant."
         )
     for key, child in before.items():
-        _compare(step, (*path, key), child, after[key], variables)
+        _compare(step, root, (*path, key[0]), child, after[key], variables)
 
 
-def refuse_ties(state: Any, what: str) -> None:
-    """Refuses one mutable node at two paths: flattening would silently make it two."""
-    seen: dict[int, tuple[KeyPath, Any]] = {}
-
-    def visit(path: KeyPath, node: Any) -> bool:
-        if _has_identity(node) and jax.tree.leaves(node):
-            first, _ = seen.setdefault(id(node), (path, node))
-            if first != path:
-                raise ValueError(
-                    f"In {what}, state{keystr(first)} and state{keystr(path)} are one "
-                    f"{type(node).__name__}, and would come back untied. To keep them tied, store "
-                    "it once (nnx.split does); to untie them, copy it with jax.tree.map."
-                )
-        return False
-
-    jax.tree.flatten_with_path(state, is_leaf=visit, is_leaf_takes_path=True)
+def variables_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """The leaves of each mutable variable among the arguments, such as an NNX one, by path."""
+    return {
+        name + keystr(path): jax.tree.leaves(x)
+        for name, tree in (("args", args), ("kwargs", kwargs))
+        for path, x in jax.tree.leaves_with_path(tree, is_leaf=is_variable)
+        if is_variable(x)
+    }
 
 
-def _has_identity(node: Any) -> bool:
-    """Whether sharing `node` means something. Containers and frozen dataclasses are just values."""
-    if isinstance(node, Mapping | list | tuple | jax.tree_util.Partial) or _is_leaf(node):
-        return False
-    return not getattr(getattr(node, "__dataclass_params__", None), "frozen", False)
+def refuse_lost_writes(
+    step: str, before: Mapping[str, list[Any]], after: Mapping[str, list[Any]], result: PyTree
+) -> None:
+    """Refuses a write to a variable outside the state, unless the step returns the new value."""
+    returned = set(map(id, jax.tree.leaves(result)))
+    for path, leaves in after.items():
+        if not set(map(id, leaves)) <= returned.union(map(id, before.get(path, ()))):
+            raise ValueError(
+                f"Step {step} writes to the Variable {path}, which isn't in its state, so the "
+                "write would be lost. Move its module into the state, as in "
+                "stateops.nnx.as_step(fun)((model, rngs), x)."
+            )

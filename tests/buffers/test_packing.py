@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_bits, noise, normal
+from helpers import assert_bits, noise, normal, passes_in_loops
 from jax.experimental import checkify
 
 import stateops as so
@@ -155,3 +155,10 @@ def test_drop_takes_a_negative_length_as_empty_known_or_not():
     pack = functools.partial(so.pack, jnp.arange(1, 5).reshape(2, 2), size=3, mode="drop")
     for run in (pack, jax.jit(pack)):
         assert run(np.array([-1, 2])).tolist() == [3, 4, 0]
+
+
+def test_the_gradient_of_packed_map_makes_no_pass_over_the_rows_for_each_batch():
+    gradient = jax.grad(lambda x, n: so.packed_map(lambda x, _: x * x, x, n, 8, 4).sum())
+    x, lengths = jnp.ones((4096, 16)), jnp.full(512, 7)
+    assert not passes_in_loops(jax.jit(gradient), x, lengths)
+    np.testing.assert_array_equal(jax.jit(gradient)(x, lengths)[:, 0], 2 * (np.arange(4096) < 3584))

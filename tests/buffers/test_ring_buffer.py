@@ -6,11 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_bits, noise, normal, pointers
+from hypothesis import given
+from hypothesis import strategies as st
 from jax import lax
 from jax.experimental import checkify
 
 import stateops as so
-from stateops._buffers.ring import _advance
+from stateops._buffers.ring_rows import _advance
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -162,3 +164,56 @@ A, B = np.zeros((2, 3), "f"), np.zeros(2, "i")
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call(so.RingBuffer.create(4, {"a": A[0], "b": 0}))
+
+
+def stream(pushed, capacity=5):
+    """A ring that has been given the numbers from 1 to `pushed`."""
+    rows = {"x": np.arange(1, 13, dtype=np.int32), "y": -np.arange(1, 13, dtype=np.float32)}
+    return so.RingBuffer.create(capacity, {"x": 0, "y": 0.0}).push(rows, pushed)
+
+
+@pytest.mark.parametrize("pushed", [3, 5, 7, 12])
+@pytest.mark.parametrize("length", [1, 3])
+def test_sampled_runs_are_uniform_and_never_cross_the_write_position(pushed, length):
+    runs = stream(pushed).sample(jax.random.key(0), 600, length)
+    firsts = np.arange(max(pushed - 5, 0) + 1, pushed - length + 2)
+    np.testing.assert_array_equal(runs["x"], runs["x"][:, :1] + np.arange(length)[None])
+    np.testing.assert_array_equal(runs["y"], -runs["x"])
+    values, counts = np.unique(runs["x"][:, 0], return_counts=True)
+    assert values.tolist() == firsts.tolist() and counts.min() > 0.7 * 600 / len(firsts)
+
+
+def test_indices_serve_prioritised_replay():
+    ring, key = stream(7), jax.random.key(1)
+    indices = ring.sample_indices(key, 8)
+    np.testing.assert_array_equal(ring.get(indices)["x"], ring.sample(key, 8)["x"])
+    assert ring.get([[0, 4]])["x"].tolist() == [[6, 5]]
+    ring = ring.set([1, 3, 1], {"x": None, "y": [10.0, 30.0, 11.0]})
+    assert ring.stored["y"].tolist() == [-6, 11, -3, 30, -5] and ring.stored["x"][1] == 7
+
+
+def test_an_index_that_holds_no_row_raises_or_is_left_out():
+    ring = stream(2)
+    for call in (
+        lambda: ring.get(2),
+        lambda: ring.set([0, -1], None),
+        lambda: ring.sample(jax.random.key(0), 1, 3),
+    ):
+        with pytest.raises(IndexError):
+            call()
+    indices, rows = jnp.array([1, 2, -1, 9]), {"x": 8, "y": 8.0}
+    written, read = jax.jit(lambda ring, i: (ring.set(i, rows), ring.get(i)))(ring, indices)
+    assert written.stored["x"].tolist() == [1, 8, 0, 0, 0] and read["x"].tolist() == [2, 0, 0, 0]
+    assert not jax.jit(lambda ring: ring.sample(jax.random.key(0), 2, 3))(ring)["x"].any()
+
+
+@given(chosen=st.lists(st.booleans(), min_size=7, max_size=7), pushed=st.integers(0, 9))
+def test_a_boolean_for_each_row_pushes_those_rows(chosen, pushed):
+    rows = np.arange(21, 28, dtype=np.int32)
+    ring, evicted = stream(pushed).swap({"x": rows, "y": rows.astype("f")}, chosen)
+    history = [0] * 5 + [*range(1, pushed + 1), *rows[chosen]]
+    assert ring.latest(5)["x"].tolist() == history[-5:]
+    replaced = iter(history[pushed:])
+    assert evicted["x"].tolist() == [next(replaced) if x else 0 for x in chosen]
+    pushed_too = stream(pushed).push({"x": rows, "y": rows.astype("f")}, chosen)
+    assert pushed_too.stored["x"].tolist() == ring.stored["x"].tolist()

@@ -1,4 +1,4 @@
-"""Sends itself SIGINTs while it runs steps, and prints what survived."""
+"""Sends itself signals while it runs steps, and prints what survived."""
 
 import json
 import os
@@ -13,8 +13,8 @@ import numpy as np
 import stateops as so
 
 
-def interrupt():
-    os.kill(os.getpid(), signal.SIGINT)
+def interrupt(number=signal.SIGINT):
+    os.kill(os.getpid(), number)
 
 
 def new_state():
@@ -32,11 +32,11 @@ def is_whole(state):
     return len(np.unique(np.array([np.array(x) for x in state["counts"]]))) == 1
 
 
-def survivals(tries, start, expected=KeyboardInterrupt):
+def survivals(tries, start, expected=KeyboardInterrupt, number=signal.SIGINT):
     """How often the state is whole after a loop is interrupted at a random moment."""
     rng, count = random.Random(0), 0
     # A timer's SIGALRM comes at any instruction, where a thread would have to wait for the GIL.
-    signal.signal(signal.SIGALRM, lambda *_: interrupt())
+    signal.signal(signal.SIGALRM, lambda *_: interrupt(number))
     for _ in range(tries):
         advance, state = start()
         advance()
@@ -54,6 +54,39 @@ def survivals(tries, start, expected=KeyboardInterrupt):
 def with_store():
     store = so.Store(new_state(), snapshot_every=8)
     return lambda: store.run(step), lambda: store.state
+
+
+def pre_empted():
+    """SIGTERM's handler saves a snapshot, changes the state and exits. All must be whole."""
+    store, saved = so.Store(new_state()), []
+
+    def handler(*_):
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        saved.append(store.snapshot())
+        store.run(step)
+        raise SystemExit
+
+    signal.signal(signal.SIGTERM, handler)
+    start = lambda: (lambda: store.run(step), lambda: store.state)  # noqa: E731
+    whole = survivals(200, start, SystemExit, signal.SIGTERM)
+    return [whole, sum(map(is_whole, saved)), signal.getsignal(signal.SIGTERM) is handler]
+
+
+def nnx_loop():
+    """The same for modules under `as_step`, with no store. None if NNX can't be imported."""
+    try:
+        from stateops.nnx import as_step, nnx
+    except ImportError:
+        return None
+
+    @as_step
+    def advance(model):
+        for variable in model.counts:
+            variable[...] += 1
+
+    model = nnx.Dict(counts=nnx.List([nnx.Variable(jnp.zeros(64)) for _ in range(20)]))
+    values = lambda: {"counts": [x.get_value() for x in model.counts]}  # noqa: E731
+    return survivals(200, lambda: (lambda: advance(model), values))
 
 
 def without():
@@ -130,5 +163,6 @@ def with_own_handler():
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores SIGINT
     results = {"store": survivals(200, with_store), "disguised": disguised()}
+    results |= {"pre-empted": pre_empted(), "nnx": nnx_loop()}
     results["plain"] = survivals(50, without, (KeyboardInterrupt, ValueError))
     print(json.dumps(results | {"compile": during_compile(), "handler": with_own_handler()}))

@@ -249,7 +249,7 @@ def test_a_transposed_cache_is_listed_apart():
         (lambda: so.explain(step=write, state=BUFFER), TypeError, "by position"),
         (lambda: so.explain(min_bytes="1 KiB"), TypeError, "must be an integer"),
         (lambda: so.assert_in_place(min_bytes=-1), ValueError, "0 or more"),
-        (lambda: so.explain(lambda x: x, BUFFER), TypeError, r"must return \(state, output\)"),
+        (lambda: so.explain(lambda x: x.sum(), BUFFER), TypeError, "returns nothing"),
         (lambda: so.explain(jax.jit(lambda s: s["a"]), {"a": ROW}), TypeError, "returns nothing"),
         (lambda: so.explain(jax.jit(jnp.eye, static_argnums=0), 3), TypeError, "static"),
         (lambda: so.explain(functools.partial(so.jit(write), BUFFER), 3), TypeError, "binds"),
@@ -273,7 +273,7 @@ def test_a_gather_is_a_temporary_unless_it_is_a_batch_of_embeddings(rows, listed
         return table, table[ids] @ w
 
     report = so.explain(step, jnp.ones((256, 128)), jnp.zeros(rows, int), jnp.ones((128, 128)))
-    assert bool(report.temporaries) == listed
+    assert any(x.path == "state" for x in report.temporaries) == listed
 
 
 def test_a_shift_by_scatter_is_no_rewrite():

@@ -80,10 +80,15 @@ HONEST = {
     "skipped unless finite": lambda x, i, row, g: jnp.where(jnp.isfinite(g).all(), x - g, x),
     "replaced now and then": lambda x, i, row, g: optax.periodic_update(g, x, i, 10),
     "one example's gradient": lambda x, i, row, g: x - g[:, :1] * (row - jax.nn.one_hot(i, 128)),
-    "an embedding's gradient": lambda x, i, row, g: (
-        x - 0.1 * jax.grad(lambda x: x[few(i)].std())(x)
+    "most of an embedding's gradient": lambda x, i, row, g: (
+        x - jax.grad(lambda x: x[i + jnp.arange(512)].std())(x)
     ),
-    "a one-hot embedding's": lambda x, i, row, g: x - jax.grad(lambda x: (hot(i) @ x).std())(x),
+    "half of the columns": lambda x, i, row, g: jnp.where(jnp.arange(128) < 64, x - g, x),
+    "a triangle": lambda x, i, row, g: x - jnp.tril(g),
+    "a masked loss": lambda x, i, row, g: (
+        x - jax.grad(lambda x: jnp.where(jnp.arange(1024) < i, (x * g).sum(1), 0).std())(x)
+    ),
+    "dropout": lambda x, i, row, g: x - g * jax.random.bernoulli(jax.random.key(i), 0.5, g.shape),
     "a low-rank update": lambda x, i, row, g: x + g[:, :8] @ g[:8],
     "stencil": lambda x, i, row, g: lax.fori_loop(0, i, lambda _, x: x + jnp.roll(x, 1, 0), x),
     "layer by layer": lambda x, i, row, g: lax.map(jnp.tanh, x),
@@ -92,6 +97,35 @@ HONEST = {
     "a write in a branch": lambda x, i, row, g: lax.cond(i, lambda: x.at[i].set(row), lambda: x),
 }
 MOVED = {
+    "an embedding's gradient": lambda x, i, row, g: (
+        x - 0.1 * jax.grad(lambda x: x[few(i)].std())(x)
+    ),
+    "a one-hot embedding's": lambda x, i, row, g: x - jax.grad(lambda x: (hot(i) @ x).std())(x),
+    "interpolated": lambda x, i, row, g: x + jax.nn.one_hot(i, 1024)[:, None] * (row - x),
+    "a padded row added": lambda x, i, row, g: x + jnp.pad(row[None], ((0, 1023), (0, 0))),
+    "a concatenated row": lambda x, i, row, g: x + jnp.vstack([jnp.zeros((1023, 128)), row]),
+    "a row of the identity": lambda x, i, row, g: x + jnp.eye(1024)[i][:, None] * row,
+    "a row divided": lambda x, i, row, g: x.at[i].divide(row),
+    "rows divided under vmap": lambda x, i, row, g: jax.vmap(lambda x, i: x.at[i].divide(row))(
+        x.reshape(2, 512, 128), i + jnp.arange(2)
+    ).reshape(x.shape),
+    "a row raised to a power": lambda x, i, row, g: x.at[i].power(row),
+    "every row visited": lambda x, i, row, g: lax.fori_loop(
+        0, 1024, lambda j, x: x.at[j].set(jnp.where(j == i, row, x[j])), x
+    ),
+    "a function of one row": lambda x, i, row, g: jnp.where(
+        jnp.arange(1024)[:, None] == i, jnp.tanh(x), x
+    ),
+    "a window by two bounds": lambda x, i, row, g: jnp.where(
+        ((at := jnp.arange(1024)[:, None]) >= i) & (at < i + 2), g, x
+    ),
+    "a maximum with a row": lambda x, i, row, g: jnp.maximum(
+        x, jnp.full_like(x, -jnp.inf).at[few(i)].set(row)
+    ),
+    "the diagonal": lambda x, i, row, g: x + row[0] * jnp.eye(1024, 128),
+    "rows gathered in a loop": lambda x, i, row, g: (
+        x - lax.fori_loop(0, 8, lambda j, z: z.at[i + j].set(row), jnp.zeros_like(x))
+    ),
     "reversed": lambda x, i, row, g: x[::-1],
     "permuted": lambda x, i, row, g: x[g[:, 0].astype(int)],
     "shifted by a write": lambda x, i, row, g: x.at[:-1].set(x[1:]),

@@ -1,9 +1,12 @@
 import pickle
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax import serialization
 from helpers import DTYPES, assert_bits, noise, normal, pointers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -65,13 +68,13 @@ def test_eager_results_share_no_buffer_with_inputs():
         (lambda r: so.read_variable(r, True), TypeError, "resource_id must hold integers"),
         (lambda r: so.read_variable(dict(r), 1), TypeError, "must be a stateops.Resources"),
         (lambda r: so.assign_variable(r, 1, np.array([2**40])), ValueError, "jax_enable_x64"),
-        (lambda r: so.assign_variable(r, 1, {"a": 1}), TypeError, "value must be an array"),
+        (lambda r: so.assign_variable(r, 1, {"a": "b"}), TypeError, r"\['a'\] must be an array"),
         (lambda r: jax.jit(so.assign_variable)(r, 1, jnp.ones(2)), ValueError, "variable 1 is"),
         (lambda r: jax.jit(so.read_variable)(so.Resources(), 1), KeyError, "integer ids"),
         (
             lambda r: jax.jit(so.read_variable)(so.assign_variable(r, 2, 1.0), 1),
             TypeError,
-            r"1 is int32\[\] and 2 is float32\[\]",
+            r"2 is float32\[\], but variable 1 is int32\[\]",
         ),
     ],
 )
@@ -128,3 +131,37 @@ def test_a_scan_over_ids_against_finite_differences():
         check_grads(run, args, order=2, modes=["rev"])
         with so.forward_mode():
             check_grads(run, args, order=1, modes=["fwd"])
+
+
+def test_a_variable_may_hold_any_pytree():
+    tx, params = optax.adam(0.1), {"w": jnp.ones(2)}
+
+    @so.jit
+    def step(resources):
+        _, state = tx.update(params, so.read_variable(resources, "optimiser"))
+        return so.assign_variable(resources, "optimiser", state)
+
+    resources = so.Resources({"optimiser": tx.init(params), "pair": (jnp.ones(2), jnp.ones(2))})
+    where = resources["optimiser"][0].mu["w"].unsafe_buffer_pointer()
+    resources = step(step(resources))
+    expected = tx.update(params, tx.update(params, tx.init(params))[1])[1]
+    chex.assert_trees_all_close(resources["optimiser"], expected)
+    assert resources["optimiser"][0].mu["w"].unsafe_buffer_pointer() == where
+    assert resources["pair"].shape == (2, 2)  # items that can be stacked are one array
+    assert "'optimiser'[0].mu['w']: float32[2]" in repr(resources)
+    restored = serialization.from_bytes(resources, serialization.to_bytes(resources))
+    chex.assert_trees_all_equal(jax.tree.leaves(restored), jax.tree.leaves(resources))
+
+
+def test_a_traced_id_selects_among_pytrees():
+    resources = so.Resources({i: {"n": i, "w": jnp.full(2, i + 0.5)} for i in range(2)})
+
+    @jax.jit
+    def move(resources, i):
+        return so.assign_variable(resources, 1 - i, so.read_variable(resources, i))
+
+    assert move(resources, 1)[0]["w"].tolist() == [1.5, 1.5]
+    with pytest.raises(ValueError, match="one shape and dtype"):
+        move(so.assign_variable(resources, 0, {"n": 0}), 1)
+    with pytest.raises(ValueError, match="under one name"):
+        so.Resources({"a": {"b": 1}, "a.b": 2})

@@ -1,11 +1,13 @@
-"""Real SIGINTs, in a child process so that a stray one can't end the test run."""
+"""Real signals, in a child process so that a stray one can't end the test run."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 from helpers import ROOT
+from versions import needs_nnx
 
 pytestmark = pytest.mark.slow
 
@@ -13,7 +15,10 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def results():
     script = ROOT / "tests/children" / "interrupted.py"
-    return json.loads(subprocess.check_output([sys.executable, script], timeout=300))
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    return json.loads(
+        subprocess.check_output([sys.executable, script], timeout=300, env=environment)
+    )
 
 
 def test_a_store_is_whole_after_200_of_200(results):
@@ -34,3 +39,12 @@ def test_the_previous_handler_is_used_and_put_back(results):
 
 def test_an_interrupt_arrives_as_itself(results):
     assert results["disguised"] == "KeyboardInterrupt"
+
+
+def test_a_sigterm_handler_may_use_the_store_and_raise_200_of_200(results):
+    assert results["pre-empted"] == [200, 200, True]
+
+
+@needs_nnx
+def test_nnx_modules_are_whole_after_200_of_200_without_a_store(results):
+    assert results["nnx"] == 200

@@ -132,7 +132,7 @@ class Config:
         ({"log": ()}, ValueError, r"drops state\['log'\]\[0\]"),
         ({"log": [0.0]}, ValueError, "from a tuple into a list"),
         ({"config": Config(0.0, 2)}, ValueError, r"static field of state\['config'\]"),
-        ({"new": "text"}, TypeError, r"state\['new'\] must be an array"),
+        ({"a": "text"}, TypeError, r"state\['a'\] after step .* must be an array"),
     ],
 )
 def test_a_refused_step_leaves_the_state_alive(change, error, message):
@@ -148,9 +148,9 @@ def test_a_refused_step_leaves_the_state_alive(change, error, message):
 @pytest.mark.parametrize(
     ("fun", "args", "error", "message"),
     [
-        (lambda s: s, (), TypeError, r"must return \(state, output\)"),
+        (lambda s: None, (), TypeError, "doesn't return its state"),
         (lambda s: 1 / 0, (), ZeroDivisionError, "division"),
-        (increment, ("text",), TypeError, "str"),
+        (lambda s, x: (s, s["a"] + x), ("text",), TypeError, "str"),
         (lambda s: (s, so.sequence_slice(s["a"], s["a"], 9, 0, 0)), (), IndexError, "segment 0"),
     ],
 )
@@ -241,13 +241,13 @@ def test_one_dict_at_two_paths_is_two_values():
 
 
 @needs_nnx
-def test_tied_weights_are_refused():
+def test_untying_weights_is_refused():
     class Tied(nnx.Module):
         def __init__(self):
             self.embed = self.head = nnx.Param(jnp.zeros(4))
 
     model = Tied()
-    with pytest.raises(ValueError, match=r"state.embed and state.head are one Param"):
+    with pytest.raises(ValueError, match=r"which object state.head shares"):
         so.jit(increment)(model)
     assert not model.embed[...].any()
 

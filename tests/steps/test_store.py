@@ -1,5 +1,6 @@
 """`Store`: what it owns, and what survives an error."""
 
+import copy
 import dataclasses
 import functools
 import gc
@@ -96,7 +97,7 @@ def test_a_jax_jit_function_keeps_its_static_arguments():
         (lambda state: 1 / 0, (), ZeroDivisionError),
         (add, ("text",), TypeError),
         (add, (jnp.ones((2, 4)),), ValueError),
-        (jax.jit(lambda state: state, donate_argnums=0), (), TypeError),
+        (jax.jit(lambda state: 0, donate_argnums=0), (), TypeError),
         ("add", (), TypeError),
     ],
 )
@@ -162,7 +163,7 @@ def test_bad_states_and_options_are_refused():
     gone.delete()
     for state, error, message in [
         ({"w": gone}, RuntimeError, r"\['w'\] has been deleted"),
-        ({"w": "text"}, TypeError, r"\['w'\] must be an array"),
+        ({"w": jax.new_ref(jnp.ones(1))}, TypeError, r"\['w'\] is a jax.Ref"),
         (jax.eval_shape(lambda: [1]), TypeError, r"\[0\] is abstract"),
     ]:
         for use in (so.Store, store.restore):
@@ -313,3 +314,98 @@ def test_a_snapshot_of_host_memory_keeps_a_custom_layout_readable():
     snapshot = so.Store(jax.device_put(values, Format(Layout((1, 0)), host))).snapshot()
     read = jax.jit(lambda x: jax.device_put(x, jax.memory.Space.Device) + 0)
     np.testing.assert_array_equal(read(snapshot), values)
+
+
+def test_update_and_evaluate_need_no_snapshot(compiles):
+    def set_n(state, n):
+        return so.at(state, "n").set(n)
+
+    def read(state, scale=1):
+        return state["w"], state["n"] * scale
+
+    store = new_store()
+    where = pointers(store.state["w"])
+    for n in (3, 4):
+        assert store.update(set_n, n) is None
+        w, scaled = store.evaluate(read, scale=2)
+        assert scaled == 2 * n
+    store.run(add)
+    assert not w.any() and pointers(store.state["w"]) == where
+    assert (compiles.count("jit(set_n)"), compiles.count("jit(read)")) == (1, 1)
+    with pytest.raises(ValueError, match="from a dict into a tuple"):
+        store.update(add)
+    assert store.evaluate(jax.jit(lambda s, word: s["n"] + len(word), static_argnums=1), "ab") == 7
+
+
+def test_a_step_of_any_signature_gets_the_state_at_its_positions():
+    @so.jit(state_argnums=(2, 0))
+    def step(count, x, total):
+        return x, count + 1, [total[0] + x], -x
+
+    store = so.Store(([0.0], 0))
+    assert store.run(step, 2.0) == (2, -2) and store.state == ([2], 1)
+    assert store.run(lambda state: state) is None
+    with pytest.raises(TypeError, match="a tuple of 2 items"):
+        new_store().run(step, 2.0)
+
+
+@needs_nnx
+def test_tied_weights_stay_tied_in_a_store():
+    import stateops.nnx
+
+    def bump(model):
+        model.embed[...] += 1
+        return model.head[0]
+
+    model = nnx.Dict(embed=(tied := nnx.Param(jnp.zeros(4))), head=tied)
+    store = so.Store(model, snapshot_every=2)
+    assert store.run(stateops.nnx.as_step(bump)) == 1
+    assert store.run(lambda model: (model, bump(model))) == 2
+    assert store.evaluate(bump) == 3 and store.state.head[0] == 2
+    snapshot = store.snapshot()
+    store.restore()
+    for held in (snapshot, store.state):
+        assert held.embed is held.head is not tied
+    assert (snapshot.head[0], store.state.head[0], tied[0]) == (2, 0, 0)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copied_store_is_independent(duplicate):
+    store = new_store()
+    store.run(add)
+    twin = duplicate(store)
+    twin.run(add, 10)
+    assert (store.snapshot()["n"], twin.snapshot()["n"]) == (1, 11)
+
+
+def test_a_store_owns_its_memory_when_a_call_returns():
+    memory = np.zeros(1 << 22, np.float32)
+    aligned = memory[-memory.ctypes.data % 64 // 4 :][: 1 << 21]
+    store = so.Store(jax.device_put(aligned))
+    for value, use in enumerate(
+        [store.restore, functools.partial(store.update, lambda _, x: x)], 1
+    ):
+        aligned[::-1] = value
+        assert (np.array(store.snapshot()) == value - 1).all()
+        use(jax.device_put(aligned))
+    aligned[::-1] = 3
+    assert (np.array(store.snapshot()) == 2).all()
+
+
+def test_a_callback_can_show_the_store_and_is_refused_what_would_deadlock():
+    store, seen = so.Store(jnp.zeros((64, 64), device=NamedSharding(mesh_of(), P("x")))), []
+
+    def log():
+        seen.append(repr(store))
+        with pytest.raises(RuntimeError, match="from a callback"):
+            store.snapshot()
+        seen.append("refused")
+
+    def step(x):
+        jax.debug.callback(log)
+        return x @ x
+
+    for _ in range(3):
+        store.run(step)
+    jax.effects_barrier()
+    assert seen == ["Store(running=True)", "refused"] * 3

@@ -64,10 +64,9 @@ def write(
         )
     width = math.prod(destination.shape[segments.axis + 1 :])
     segments, view = flat(source, destination, segments), [-1, width]
-    writes_one_row = source.size == width < destination.size
-    # Older versions of XLA copy the source unless a read of it sits inside a loop.
-    reads_one_row = destination.size == width < source.size and compat.CPU_ORDERS_READS
-    if len(segments.n) == 1 and (writes_one_row or reads_one_row):
+    # Older versions of XLA copy a buffer that is read or reshaped outside a loop.
+    is_one_row = len(segments.n) == 1 and (source.size == width) != (destination.size == width)
+    if is_one_row and compat.CPU_ORDERS_READS:
         arrays = source.reshape(view), destination.reshape(view)
         return _one_row(*arrays, segments, action).reshape(destination.shape)
     if width < _VECTOR and max(source.size, destination.size) <= MAX_INDEX:

@@ -1,0 +1,160 @@
+"""What the methods of `RingBuffer` compute, once it has checked their arguments."""
+
+import dataclasses
+import functools
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from stateops._core import compat
+from stateops._core.ordering import opaque_false
+from stateops._core.placement import replicated
+from stateops._core.tracing import mesh_of
+from stateops._core.types import PyTree
+from stateops._dispatch.target import Target, target_of
+from stateops._ops.rows import copy_rows, zero_rows
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class RingRows:
+    """The fields of a `RingBuffer`, which documents them."""
+
+    stored: PyTree
+    cursor: Array
+    size: Array
+
+    @property
+    def capacity(self) -> int:
+        """The most rows that the ring holds."""
+        return jax.tree.leaves(self.stored)[0].shape[self.cursor.ndim]
+
+
+Ring = TypeVar("Ring", bound=RingRows)
+
+
+def _advance(index: Array, by: Any, capacity: int) -> Array:
+    """`(index + by) % capacity`, whose sum may not fit in int32."""
+    index = index - capacity + by % capacity
+    return jnp.where(index < 0, index + capacity, index)
+
+
+def _around(start: Array, n: Array, outside: Any, capacity: int) -> tuple[Array, Array, Array]:
+    """The two runs that `n` rows from `start` make: their lengths, and offsets inside and out."""
+    first = jnp.minimum(n, capacity - start)
+    pairs = (first, n - first), (start, 0 * start), (outside, outside + first)
+    return tuple(jnp.stack(pair) for pair in pairs)  # type: ignore[return-value]
+
+
+def _read(ring: RingRows, count: int, start: Array, n: Array, at: Any) -> Any:
+    """`count` rows of zeros, with `n` rows from index `start` of the ring put at `at`."""
+    return copy_rows(ring.stored, _blank(count, ring.stored), *_around(start, n, at, ring.capacity))
+
+
+def _count(rows: PyTree) -> int:
+    return len(jax.tree.leaves(rows)[0])
+
+
+def _one_loop(ring: RingRows) -> bool:
+    """Whether to write all the leaves in one loop over the two runs.
+
+    A CPU makes one kernel of that, where handing each leaf to a thread would double a small push.
+    """
+    leaves = jax.tree.leaves(ring.stored)
+    alone = target_of(*leaves) == Target("cpu") and mesh_of(*map(jax.typeof, leaves)).empty
+    return compat.CPU_FUSES_WIDE_LOOPS and alone and len(leaves) > 1
+
+
+@jax.jit
+def push(ring: Ring, rows: PyTree, n: Array, after: PyTree = None) -> Ring:
+    """Adds `n` rows. The writes wait for `after`, a pytree like `rows` read from the ring."""
+    capacity, n = ring.capacity, jnp.clip(n, 0, _count(rows))
+    kept = jnp.minimum(n, capacity)
+    start = _advance(ring.cursor, n - kept, capacity)
+    lengths, inside, outside = _around(start, kept, n - kept, capacity)
+
+    def write(stored: PyTree, run: tuple[Array, Array, Array]) -> tuple[Any, None]:
+        def leaf(new: Array, old: Array, read: Array | None = None) -> Array:
+            n = run[0] if read is None else jnp.where(opaque_false(read[:1]).any(), 0, run[0])
+            return copy_rows(new, old, n, *run[1:])
+
+        return jax.tree.map(leaf, rows, stored, *([] if after is None else [after])), None
+
+    runs = lengths, outside, inside
+    stored, _ = lax.scan(write, ring.stored, runs) if _one_loop(ring) else write(ring.stored, runs)
+    return dataclasses.replace(
+        ring,
+        stored=stored,
+        cursor=_advance(ring.cursor, n, capacity),
+        size=ring.size + jnp.minimum(n, capacity - ring.size),
+    )
+
+
+@jax.jit
+def swap(ring: Ring, rows: PyTree, n: Array) -> tuple[Ring, PyTree]:
+    """As `push`, and also returns the rows overwritten."""
+    capacity, count = ring.capacity, _count(rows)
+    n = jnp.clip(n, 0, count)
+    evicted = _read(ring, count, ring.cursor, jnp.minimum(n, capacity), 0)
+    if count > capacity:
+        evicted = copy_rows(rows, evicted, n - capacity, np.int32(0), np.int32(capacity))
+    return push(ring, rows, n, evicted), evicted
+
+
+@functools.partial(jax.jit, static_argnames="k")
+def latest(ring: RingRows, k: int) -> PyTree:
+    """The last `k` rows."""
+    # Rows not yet filled are zero, and lie just before index 0.
+    return _read(ring, k, _advance(ring.cursor, -k, ring.capacity), jnp.int32(k), 0)
+
+
+def _blank(count: int, like: PyTree) -> PyTree:
+    return jax.tree.map(functools.partial(zero_rows, count), like)
+
+
+def _compaction(chosen: Array) -> tuple[Array, Array, Array]:
+    """The segments that move the chosen rows to the front, in order."""
+    n = replicated(chosen).astype(np.int32)
+    return n, jnp.arange(len(n), dtype=np.int32), jnp.cumsum(n, dtype=np.int32) - n
+
+
+@jax.jit
+def push_chosen(ring: Ring, rows: PyTree, chosen: Array) -> Ring:
+    """Adds the rows for which `chosen` is true."""
+    segments = _compaction(chosen)
+    front = copy_rows(rows, _blank(len(chosen), rows), *segments)
+    return push(ring, front, segments[0].sum(dtype=np.int32))
+
+
+@jax.jit
+def swap_chosen(ring: Ring, rows: PyTree, chosen: Array) -> tuple[Ring, PyTree]:
+    """As `push_chosen`, and also returns the row that each chosen one has replaced."""
+    n, given, front = _compaction(chosen)
+    blank = _blank(len(chosen), rows)
+    ring, evicted = swap(ring, copy_rows(rows, blank, n, given, front), n.sum(dtype=np.int32))
+    return ring, copy_rows(evicted, blank, n, front, given)
+
+
+def _in_shape(rows: PyTree, shape: tuple[int, ...]) -> PyTree:
+    return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), rows)
+
+
+@jax.jit
+def get(ring: RingRows, index: Array) -> PyTree:
+    """The rows at `index`. Rows not yet filled are zero, and a bad index leaves a row zero too."""
+    flat = replicated(index).ravel()
+    segments = jnp.ones_like(flat), flat, jnp.arange(len(flat), dtype=np.int32)
+    return _in_shape(copy_rows(ring.stored, _blank(len(flat), ring.stored), *segments), index.shape)
+
+
+@functools.partial(jax.jit, static_argnames=("k", "length"))
+def sample_runs(ring: RingRows, key: Array, size: Array, k: int, length: int) -> PyTree:
+    """`k` runs of `length` rows, each within the last `size` rows of the stream."""
+    age = jax.random.randint(key, (k,), length, size + 1, np.int32)  # of each run's first row
+    starts = _advance(ring.cursor, -age, ring.capacity)
+    n = jnp.broadcast_to(jnp.where(size >= length, np.int32(length), 0), (k,))
+    segments = _around(starts, n, jnp.arange(k, dtype=np.int32) * length, ring.capacity)
+    rows = copy_rows(ring.stored, _blank(k * length, ring.stored), *(x.T.ravel() for x in segments))
+    return _in_shape(rows, (k, length))

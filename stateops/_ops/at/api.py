@@ -1,0 +1,240 @@
+"""`at`: reading and updating part of a state, by path and index."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import keystr
+
+from stateops._core import bits, boxes
+from stateops._core.arrays import as_array, conform, describe, is_key, is_numbers, known_or_traced
+from stateops._core.checks import Indices, are_known
+from stateops._core.ownership import fresh
+from stateops._core.placement import place, placement_of, replicated
+from stateops._core.tracing import is_eager, vary_like
+from stateops._core.types import ArrayInput, PyTree, Tree
+from stateops._ops.assign import overwrite
+from stateops._ops.at import paths
+from stateops._ops.at.selection import Selection, select
+from stateops._ops.rows import like_rows, on_numbers
+
+
+def at(state: Tree, /, *path: Hashable) -> "At[Tree]":
+    """Selects part of `state`, to `get`, `set`, `add`, `swap` or `apply` a function to it.
+
+    An update returns a state of the same structure, shapes, dtypes and shardings, in place inside a
+    donated step. Called eagerly, it copies the leaves that change, and shares the others.
+
+    Indexing the result selects the same rows of every leaf, as for `x.at[index]`. A negative index
+    counts from the end. A known index out of range raises. A traced one is left out, and reported
+    by `checkify`: no write is ever shifted. Of several writes to one row, the last wins.
+
+    Args:
+        state: Any pytree.
+        *path: Mapping keys, positions, field names and ids of `Resources`, outermost first.
+
+    Raises:
+        KeyError: The path doesn't exist.
+
+    Examples:
+        >>> state = {"step": 0, "table": jnp.zeros(4)}
+        >>> state = so.at(state, "step").add(1)
+        >>> state = so.at(state, "table")[jnp.array([1, -1])].set(7.0, where=[False, True])
+        >>> print(state["step"], state["table"])
+        1 [0. 0. 0. 7.]
+    """
+    return At(*paths.follow(state, path))
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class At(Generic[Tree]):
+    """A part of a state, which `stateops.at` has selected.
+
+    A `value` has the structure of that part, or is a prefix of it, such as one number for every
+    leaf. It broadcasts to what it replaces, and is never cast. `where` is a boolean, or one for
+    each row indexed: the rows for which it is false stay as they are.
+    """
+
+    _subtree: PyTree
+    _name: str
+    _replace: Callable[[PyTree], Tree]
+    _index: tuple[Any, ...] | None = None
+
+    __iter__ = None  # or Python would iterate by indexing, without end
+
+    def __getitem__(self, index: Any) -> Self:
+        if self._index is not None:
+            raise TypeError("at takes one index. Write [i, j] in place of [i][j].")
+        return dataclasses.replace(self, _index=index if isinstance(index, tuple) else (index,))
+
+    def __repr__(self) -> str:
+        return f"stateops.at({self._name}){'' if self._index is None else list(self._index)}"
+
+    def get(self) -> PyTree:
+        """The selected values. A row that is out of range reads as NaN, or as zero for integers."""
+        return self._parts().read()
+
+    def set(self, value: PyTree, *, where: ArrayInput | None = None) -> Tree:
+        """Returns the state with the selected values replaced by `value`."""
+        return self._replace(self._parts(where).write(value, where))
+
+    def add(self, value: PyTree, *, where: ArrayInput | None = None) -> Tree:
+        """Returns the state with `value` added. Additions to a repeated index all count."""
+        return self._replace(self._parts(where).write(value, where, add=True))
+
+    def swap(self, value: PyTree, *, where: ArrayInput | None = None) -> tuple[Tree, PyTree]:
+        """As `set`, and also returns what `get` gave before it, with no copy of the buffer."""
+        parts = self._parts(where)
+        old = parts.read()
+        return self._replace(parts.write(value, where)), old
+
+    def apply(self, fun: Callable[[PyTree], PyTree], *, where: ArrayInput | None = None) -> Tree:
+        """Returns the state with the selected values replaced by `fun(values)`."""
+        parts = self._parts(where)
+        return self._replace(parts.write(fun(parts.read()), where))
+
+    def _parts(self, where: ArrayInput | None = None) -> "_Parts":
+        has_rows = where is not None and known_or_traced(where, "where")[0].ndim
+        index = (slice(None),) if self._index is None and has_rows else self._index
+        return _Parts(self._subtree, self._name, index)
+
+
+class _Parts:
+    """The selected part of each leaf of a subtree. Static leaves pass through."""
+
+    def __init__(self, subtree: PyTree, name: str, index: tuple[Any, ...] | None) -> None:
+        self._name = name
+        self._tree: Any
+        leaves, self._tree = jax.tree.flatten_with_path(boxes.box_statics(subtree), boxes.is_box)
+        self._leaves = [
+            x.value if boxes.is_box(x) else _Part(x, name + keystr(path), index)
+            for path, x in leaves
+        ]
+
+    def read(self) -> PyTree:
+        return self._tree.unflatten(
+            _on_mesh(x.read) if isinstance(x, _Part) else x for x in self._leaves
+        )
+
+    def write(self, value: PyTree, where: ArrayInput | None, add: bool = False) -> PyTree:
+        pairs = zip(self._leaves, self._for_each_leaf(value), strict=True)
+        return self._tree.unflatten(
+            _on_mesh(x.write, new, where, add) if isinstance(x, _Part) else x for x, new in pairs
+        )
+
+    def _for_each_leaf(self, value: PyTree) -> list[Any]:
+        """The item of `value`, which may be a prefix of the subtree, for each leaf."""
+        numbers = self._tree.unflatten(range(len(self._leaves)))
+        if boxes.is_leaf(numbers) and isinstance(value, list | tuple):
+            return [value]
+        tree: Any
+        items, tree = jax.tree.flatten(
+            value, lambda x: x is None or (x is not value and is_numbers(x))
+        )
+        try:
+            subtrees = tree.flatten_up_to(numbers)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"value must have the structure of {self._name}, {self._tree}, or be a prefix of "
+                f"it. {error}"
+            ) from None
+        values: list[Any] = []
+        for item, subtree in zip(items, subtrees, strict=True):
+            count = len(jax.tree.leaves(subtree))
+            # A list of numbers is one array, unless it stands for a list of as many leaves.
+            is_list = isinstance(item, list) and isinstance(subtree, list) and len(item) == count
+            values += item if is_list else [item] * count
+        return values
+
+
+class _Part:
+    """The selected part of one array."""
+
+    def __init__(self, leaf: Any, name: str, index: tuple[Any, ...] | None) -> None:
+        self.x, self._name = as_array(leaf, name), name
+        self._rows = None if index is None else select(index, self.x, name)
+        self._old: Array | None = None  # the rows, once they have been read
+
+    def read(self) -> Array:
+        x, rows = self.x, self._rows
+        if rows is None:
+            return fresh(x) if is_eager() else x
+        self._old = old = rows.read(x)
+        if not are_known(rows.valid) and jnp.issubdtype(x.dtype, jnp.inexact):
+            old = bits.select(_per_row(rows.valid, old), old, jnp.full_like(old, np.nan))
+        return old.reshape(rows.shape + old.shape[1:])
+
+    def write(self, value: Any, where: ArrayInput | None, add: bool) -> Array:
+        x, rows = self.x, self._rows
+        if add and is_key(x):
+            raise TypeError(f"{self._name} holds PRNG keys, which can't be added to. Use set.")
+        if rows is None:
+            new = self._broadcast(value, x.shape)
+            new = place(new, placement_of(x)) if is_eager() else overwrite(x, new)
+            new = x + new if add else new
+            if where is not None:
+                mask = _read_where(where, ())
+                new = on_numbers(lambda *xs: bits.select(jnp.asarray(mask), *xs), new, x)
+            return fresh(place(new, placement_of(x))) if is_eager() else new
+        inner = x.shape[len(rows.sizes) :]
+        new = self._broadcast(value, rows.shape + inner)
+        new = like_rows(new, x, len(rows.shape), len(rows.sizes)).reshape(rows.count, *inner)
+        live = np.True_ if where is None else _read_where(where, rows.shape)
+        if add:
+            new = self._sums(rows, new, live)
+        result = rows.write(x, new, live, after=self._old)
+        return place(result, placement_of(x)) if is_eager() else result
+
+    def _sums(self, rows: Selection, addends: Array, live: Indices) -> Array:
+        """The rows plus `addends`, each row's total in the last entry that names it."""
+        self._old = old = rows.read(self.x)
+        if not rows.may_repeat:
+            return old + addends
+        last = rows.last_entries(rows.valid & live)
+        sums = vary_like(replicated(old), addends).at[last].add(replicated(addends))
+        return like_rows(sums, old, 1, 1)
+
+    def _broadcast(self, value: Any, shape: tuple[int, ...]) -> Array:
+        array, part = as_array(value, "value", self.x.dtype), f"the selected part of {self._name}"
+        pairs = zip(array.shape[::-1], shape[::-1], strict=False)
+        if array.ndim > len(shape) or any(n not in (1, size) for n, size in pairs):
+            raise ValueError(
+                f"value is {describe(array)}, which doesn't broadcast to {part}, of shape "
+                f"{list(shape)}."
+            )
+        like = jax.ShapeDtypeStruct(shape, self.x.dtype)
+        return conform(jnp.broadcast_to(array, shape), like, "value", part)
+
+
+def _on_mesh(method: Any, *args: Any) -> Array:
+    """Calls a method of a `_Part`. Outside `jit`, an explicit sharding needs its mesh to be set."""
+    mesh = getattr(method.__self__.x.sharding, "mesh", None) if is_eager() else None
+    with jax.set_mesh(mesh) if mesh and mesh.explicit_axes else contextlib.nullcontext():
+        return method(*args)
+
+
+def _read_where(where: ArrayInput, shape: tuple[int, ...]) -> Indices:
+    """`where` as one boolean, or as a flat vector with one for each row of `shape`."""
+    mask, kind = known_or_traced(where, "where")
+    if kind is not bool and mask.size:
+        raise TypeError(f"where must hold booleans; got {getattr(kind, '__name__', mask.dtype)}s.")
+    if mask.shape != shape[: mask.ndim]:
+        raise ValueError(
+            f"where must be a scalar or have one entry for each row indexed, {list(shape)}; got "
+            f"shape {list(mask.shape)}."
+        )
+    xp, mask = (np, mask.astype(bool)) if are_known(mask) else (jnp, replicated(mask))
+    if not mask.ndim:
+        return mask
+    return xp.broadcast_to(
+        mask.reshape(mask.shape + (1,) * (len(shape) - mask.ndim)), shape
+    ).ravel()
+
+
+def _per_row(mask: Array, rows: Array) -> Array:
+    return mask.reshape(-1, *(1,) * (rows.ndim - 1))

@@ -1,0 +1,101 @@
+"""Making, reading and copying rows of any dtype and sharding, for `at` and the buffers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
+
+from stateops._core.arrays import is_key
+from stateops._core.placement import Placement, named, place
+from stateops._core.tracing import is_eager
+from stateops._core.types import ArrayInput, Tree
+from stateops._ops.ragged_copy.api import sequence_slice
+
+
+def row_sharding(axes: int, like: Any, skip: int = 1) -> NamedSharding | None:
+    """The explicit sharding of `like`, with `axes` unsharded axes in place of its first `skip`."""
+    sharding = jax.typeof(like).sharding
+    spec = PartitionSpec(*[None] * axes, *tuple(sharding.spec)[skip:])
+    return sharding.update(spec=spec) if sharding.mesh.explicit_axes else None
+
+
+def zero_rows(count: int, like: Any, skip: int = 1) -> Array:
+    """`count` rows of zeros, shaped and sharded as `like` is after its first `skip` axes."""
+    shape = count, *like.shape[skip:]
+    return jnp.zeros(shape, like.dtype, out_sharding=row_sharding(1, like, skip))
+
+
+def read_sharding(sharding: NamedSharding | PartitionSpec) -> NamedSharding:
+    """The `sharding` argument of a `create`, with a `PartitionSpec` put on the current mesh."""
+    if isinstance(sharding, PartitionSpec):
+        return named(sharding, jnp.zeros(()), "sharding")
+    if not isinstance(sharding, NamedSharding):
+        raise TypeError(f"sharding must be a NamedSharding or a PartitionSpec; got {sharding!r}.")
+    return sharding
+
+
+def placed_zeros(shape: tuple[int, ...], dtype: DTypeLike, sharding: NamedSharding | None) -> Array:
+    """Zeros in a buffer of their own, of which no device ever holds more than its shard."""
+    if sharding is None or is_eager():
+        return jnp.zeros(shape, dtype, device=sharding)
+    return place(jnp.zeros(shape, dtype), Placement(sharding))
+
+
+def like_rows(rows: Array, like: Array, axes: int, skip: int) -> Array:
+    """`rows`, whose first `axes` axes count rows, sharded as `like` is after its first `skip`."""
+    sharding = row_sharding(axes, like, skip)
+    if sharding is None or jax.typeof(rows).sharding.spec == sharding.spec:
+        return rows
+    return place(rows, Placement(sharding))
+
+
+def on_numbers(move: Callable[..., Array], *arrays: Array) -> Array:
+    """`move(*arrays)`, for a function that only moves data, and arrays that may hold PRNG keys."""
+    if not is_key(arrays[0]):
+        return move(*arrays)
+    data = move(*map(jax.random.key_data, arrays))
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(arrays[0]))
+
+
+def copy_rows(source: Tree, destination: Tree, *segments: ArrayInput) -> Tree:
+    """`sequence_slice` for each leaf, PRNG keys included."""
+
+    def copy(source: Array, destination: Array) -> Array:
+        return sequence_slice(source, destination, *segments, mode="drop")
+
+    return jax.tree.map(functools.partial(on_numbers, copy), source, destination)
+
+
+def read_runs(x: Array, n: ArrayLike, starts: ArrayLike, length: int) -> Array:
+    """`length` rows for each of `starts`: the `n[i]` rows of `x` from there, and then zeros.
+
+    In a loop, its gradient costs the rows read. That of `copy_rows` would cost all of `x`.
+    """
+    return on_numbers(lambda x: _read_runs(length, x, jnp.asarray(n), jnp.asarray(starts)), x)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _read_runs(length: int, x: Array, n: Array, starts: Array) -> Array:
+    at = np.arange(len(n), dtype=np.int32) * length
+    return copy_rows(x, zero_rows(len(n) * length, x), n, starts, at)
+
+
+@_read_runs.defjvp
+def _(length: int, primals: Any, tangents: Any) -> tuple[Array, Any]:
+    x, n, starts = primals
+    rows = _read_runs(length, x, n, starts)
+    if tangents[0].dtype == jax.dtypes.float0:
+        return rows, np.zeros(rows.shape, jax.dtypes.float0)
+    # A gather transposes to a scatter into zeros, which XLA merges into the sum of cotangents.
+    steps = jnp.arange(length, dtype=np.int32)[None]
+    index = jnp.where(steps < n[:, None], starts[:, None] + steps, len(x)).ravel()
+    # XLA would first turn a scatter of one row into a slice update, which it doesn't merge.
+    tangent = tangents[0].at[jnp.append(index, np.int32(len(x))) if len(index) == 1 else index]
+    tangent = tangent.get(mode="fill", fill_value=0, out_sharding=row_sharding(1, x))
+    return rows, tangent[: len(index)]

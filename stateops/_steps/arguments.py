@@ -1,0 +1,124 @@
+"""Which arguments of a step are its state, and the options of `jax.jit` that follow from that."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from stateops._core.indices import static_int
+from stateops._core.types import PyTree
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+OMITTED = object()  # stands for a static argument
+
+
+def name_of(fun: Callable[..., Any]) -> str:
+    """What messages call a step function, which may be a partial or an object."""
+    return getattr(getattr(fun, "func", fun), "__name__", type(fun).__name__)
+
+
+def positional_names(fun: Callable[..., Any]) -> list[str]:
+    """The names of the parameters of `fun` that can be given by position."""
+    parameters = inspect.signature(fun).parameters.values()
+    return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+
+def argument_name(names: Sequence[str], position: int) -> str:
+    """The name of a positional argument, given those of the function's parameters."""
+    return names[position] if position < len(names) else f"args[{position}]"
+
+
+def read_positions(value: int | Sequence[int], name: str) -> tuple[int, ...]:
+    """The option `name`, which is one position or several different ones."""
+    positions = tuple(
+        static_int(i, name) for i in (value if isinstance(value, Sequence) else [value])
+    )
+    if not positions or len(set(positions)) < len(positions):
+        raise ValueError(f"{name} must be one position or several different ones; got {value!r}.")
+    return positions
+
+
+class Arguments:
+    """The roles of the arguments of a step function.
+
+    Attributes:
+        state: The positions of the state arguments.
+        names: What messages call each of them.
+        static: The positions of the static arguments.
+        donated: The options of `jax.jit` that donate them, beside what the user donates.
+    """
+
+    def __init__(
+        self, fun: Callable[..., Any], state: Sequence[int], options: Mapping[str, Any]
+    ) -> None:
+        def positions(kind: str) -> tuple[set[int], set[str]]:
+            numbers, names = (
+                set(_listed(options.get(kind + x))) for x in ("_argnums", "_argnames")
+            )
+            pairs = [(i, x) for i, x in enumerate(parameters) if i in numbers or x in names]
+            return numbers | {i for i, _ in pairs}, names | {x for _, x in pairs}
+
+        self._fun, self._parameters = name_of(fun), positional_names(fun)
+        parameters = self._parameters
+        self.state, self._count = tuple(state), max(state) + 1
+        self.names = [argument_name(parameters, i) for i in state] if len(state) > 1 else ["state"]
+        self.static, self._static_names = positions("static")
+        if self.static & set(state):
+            raise ValueError("The state can't be static. Pass what is static as another argument.")
+        self.donated: dict[str, Any] = {"donate_argnums": sorted({*state, *positions("donate")[0]})}
+        if names := _listed(options.get("donate_argnames")):
+            self.donated["donate_argnames"] = names
+
+    def split(self, args: Args, kwargs: Kwargs) -> tuple[Args, Args, Kwargs]:
+        """The state arguments, and all the arguments with `None` in place of those."""
+        if args and self.state == (0,):
+            return args[:1], (None, *args[1:]), kwargs
+        if len(args) < self._count:
+            missing = self._parameters[len(args) : self._count]
+            if len(args) + len(missing) < self._count or not kwargs.keys() >= set(missing):
+                raise TypeError(
+                    f"Step {self._fun} takes its state as argument {self._count - 1}, counting "
+                    f"from 0, but got {len(args)} positional arguments."
+                )
+            kwargs = dict(kwargs)
+            args = (*args, *map(kwargs.pop, missing))
+        states = tuple([args[i] for i in self.state])
+        return states, self.join([None] * len(states), args), kwargs
+
+    def join(self, states: Iterable[PyTree], args: Args) -> Args:
+        """The inverse of `split`."""
+        joined = list(args)
+        for i, state in zip(self.state, states, strict=True):
+            joined[i] = state
+        return tuple(joined)
+
+    def map_traced(
+        self, fun: Callable[[PyTree], PyTree], args: Args, kwargs: Kwargs
+    ) -> tuple[Args, Kwargs]:
+        """The arguments with `fun` applied to each one that isn't static."""
+        static = {i % max(len(args), 1) if i < 0 else i for i in self.static}
+        return (
+            tuple(x if i in static else fun(x) for i, x in enumerate(args)),
+            {name: x if name in self._static_names else fun(x) for name, x in kwargs.items()},
+        )
+
+    def pad_static(self, args: Args) -> Args:
+        """`args`, which leave out the static arguments, with `OMITTED` in their positions."""
+        padded = list(args)
+        for i in sorted(i for i in self.static if i >= 0):
+            padded[i:i] = [OMITTED] * (i < len(padded))
+        return tuple(padded)
+
+    def split_in_shardings(self, shardings: Any) -> tuple[list[Any], Any]:
+        """The `in_shardings` of each state argument, and the option with those left open."""
+        if not isinstance(shardings, list | tuple):
+            return [shardings] * len(self.state), shardings
+        # JAX leaves the static arguments out of this list.
+        places = [i - sum(0 <= static < i for static in self.static) for i in self.state]
+        rest = tuple(None if i in places else x for i, x in enumerate(shardings))
+        return [shardings[i] for i in places], rest
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else [value] if isinstance(value, int | str) else list(value)
