@@ -1,5 +1,6 @@
 """The key-value cache and the ring: how their cost grows, and what they are up against."""
 
+import functools
 import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -115,6 +116,52 @@ def push() -> Iterator[Row]:
                 at_most=1.1 if rival == rivals[-1] else None,
                 detail=show({name: times[name] for name in ("ours", rival)}),
             )
+
+
+def runs() -> Iterator[Row]:
+    """Sampling 32 runs of 16 rows and then pushing, against flashbax's fastest way to do both."""
+    import flashbax
+
+    size, rows, key = 100_000, _rows(_TRANSITION, 64), jax.random.key(0)
+    buffer = flashbax.make_trajectory_buffer(1, 32, 16, 1, 16, max_length_time_axis=size)
+    libraries: dict[str, Any] = {
+        "ours": (
+            lambda: so.RingBuffer.create(size, _TRANSITION),
+            lambda ring, rows: ring.push(rows),
+            lambda ring, key: ring.sample(key, 32, 16),
+        ),
+        "flashbax": (
+            lambda: buffer.init(_TRANSITION),
+            lambda state, rows: buffer.add(state, jax.tree.map(lambda x: x[None], rows)),
+            lambda state, key: buffer.sample(state, key).experience,
+        ),
+    }
+
+    def orders(push: Any, sample: Any) -> dict[str, Callable[[Any], Any]]:
+        donating = functools.partial(jax.jit, donate_argnums=0)
+        read, write = jax.jit(sample), donating(push)
+        before = donating(lambda state, rows, key: (push(state, rows), sample(state, key)))
+        after = donating(lambda state, rows, key: ((new := push(state, rows)), sample(new, key)))
+        return {
+            "two calls": lambda state: (read(state, key), write(state, rows))[1],
+            "one call, sample first": lambda state: before(state, rows, key)[0],
+            "one call, push first": lambda state: after(state, rows, key)[0],
+        }
+
+    contenders = {}
+    stream = np.concatenate([rows["observation"]] * 2)
+    windows = {stream[i : i + 16].tobytes() for i in range(64)}
+    for name, (create, push, sample) in libraries.items():
+        for order, advance in orders(push, sample).items():
+            run = contenders[f"{name}, {order}"] = Threaded(advance, push(create(), rows), CALLS)
+            # They draw differently, so check that each draws windows of the same stream.
+            assert all(x.tobytes() in windows for x in np.array(sample(run(), key)["observation"]))
+    times = _race(contenders)
+    best = min((x for x in times if x.startswith("flashbax")), key=times.__getitem__)
+    for name in (x for x in times if x.startswith("ours")):
+        detail = show({x: times[x] for x in (name, name.replace("ours", "flashbax"), best)})
+        label = f"runs and a push, {name} / flashbax at its best"
+        yield Row(label, times[name] / times[best], 1, detail=detail)
 
 
 def _equal(*trees: Any) -> bool:

@@ -13,6 +13,7 @@ import jax
 import layers
 import sharded
 import steps
+import updates
 import verdicts
 from tqdm import tqdm
 
@@ -27,6 +28,9 @@ SUITES = {
     "sharded": sharded.memory,
     "capacity": buffers.capacity,
     "push": buffers.push,
+    "runs": buffers.runs,
+    "at": updates.at,
+    "at-gradient": updates.gradients,
     "order": buffers.order,
     "prefill": layers.prefill,
     "decode": layers.decode,

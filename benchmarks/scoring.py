@@ -1,6 +1,10 @@
-"""Comparing the report of `explain` with the label of a third-party step."""
+"""Comparing the report of `explain` with the labels of other libraries' steps."""
 
+import time
+
+from third_party import CASES
 from third_party.case import EVERY, LOCAL, Case
+from third_party.held_out import HELD_OUT
 
 import stateops as so
 
@@ -35,3 +39,30 @@ def report_on(case: Case) -> so.Report:
     """`explain` on the step as its authors would compile it."""
     built = case.build(1)
     return so.explain(strict=case.name in STRICT)(built.step, *built.args)
+
+
+def main() -> None:
+    """Prints the score on the suite, and then on the held-out steps."""
+    for title, cases in {"suite": CASES, "held out": HELD_OUT}.items():
+        right, ratios = 0, []
+        for case in cases:
+            built, explain = case.build(1), so.explain(strict=case.name in STRICT)
+            start = time.perf_counter()
+            try:
+                wrong = mistake(case, explain(built.step, *built.args))
+                first = time.perf_counter()
+                explain(built.step, *built.args)  # JAX has kept the program, so this is analysis
+                analysis = time.perf_counter() - first
+                ratios.append(analysis / (first - start - analysis))
+            except (TypeError, ValueError) as error:
+                wrong = f"refused: {error}"
+            right += wrong is None
+            if wrong:
+                print(f"{case.name}: {wrong}")
+        print(
+            f"{title}: {right} of {len(cases)} right; analysis / compile at most {max(ratios):.2f}"
+        )
+
+
+if __name__ == "__main__":
+    main()

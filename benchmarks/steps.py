@@ -18,21 +18,33 @@ def _step(state: Any, by: Any = 1) -> tuple[Any, None]:
     return jax.tree.map(lambda x: x + by, state), None
 
 
+def _pair(params: Any, x: Any, moments: Any) -> tuple[Any, ...]:
+    return x, _step(params, x)[0], _step(moments, x)[0]
+
+
 def call() -> Iterator[Row]:
-    for label, args in {"no argument": (), "an array argument": (jnp.ones(()),)}.items():
+    x = jnp.ones(())
+    # For each signature: the function, its state's positions, and a call from state to state.
+    signatures: dict[str, Any] = {
+        "(state, output)": (_step, (0,), lambda f, s: [f(s[0])[0]]),
+        "with an array argument": (_step, (0,), lambda f, s: [f(s[0], x)[0]]),
+        "the state alone": (lambda s: _step(s)[0], (0,), lambda f, s: [f(s[0])]),
+        "the state last": (lambda x, s: _step(s, x)[::-1], (1,), lambda f, s: [f(x, s[0])[1]]),
+        "two states": (_pair, (0, 2), lambda f, s: f(s[0], x, s[1])[1:]),
+    }
+    for label, (fun, argnums, advance) in signatures.items():
         runs = {}
         for name, step in {
-            "ours": so.jit(_step),
-            "jax.jit": jax.jit(_step, donate_argnums=0),
+            "ours": so.jit(fun, state_argnums=argnums),
+            "jax.jit": jax.jit(fun, donate_argnums=argnums),
         }.items():
-            state = {f"leaf{i}": jnp.zeros(16) for i in range(100)}
-            runs[name] = Threaded(
-                lambda state, f=step, args=args: f(state, *args)[0], state, calls=20
-            )
+            count = 100 // len(argnums)
+            state = [{f"leaf{i}_{k}": jnp.zeros(16) for i in range(count)} for k in argnums]
+            runs[name] = Threaded(functools.partial(advance, step), state, calls=20)
             np.testing.assert_array_equal(jax.tree.leaves(runs[name]()), np.full((100, 16), 20))
         times = {name: seconds / 20 for name, seconds in race(runs, rounds=60).items()}
         ratio = times["ours"] / times["jax.jit"]
-        yield Row(f"100-leaf step / jax.jit, {label}", ratio, 1.3, detail=show(times))
+        yield Row(f"100-leaf step / jax.jit, {label}", ratio, 1.25, detail=show(times))
 
 
 def store() -> Iterator[Row]:
@@ -42,15 +54,15 @@ def store() -> Iterator[Row]:
         kept = so.Store(state)
         plain = Threaded(lambda state: step(state)[0], state)
         runs = {"Store": functools.partial(kept.run, step), "step": plain.advance}
-        # A few microseconds in hundreds show only in the differences between neighbouring turns.
-        turns: dict[str, list[float]] = {name: [] for name in runs}
+        # A few microseconds in hundreds show only in the differences between neighbouring rounds.
+        rounds: dict[str, list[float]] = {name: [] for name in runs}
         for number in range(600):
             for name, run in list(runs.items())[:: (-1) ** number]:
-                turns[name].append(timeit.timeit(run, number=20) / 20)
+                rounds[name].append(timeit.timeit(run, number=20) / 20)
                 jax.block_until_ready((kept.state, plain.state))
         np.testing.assert_array_equal(*map(jax.tree.leaves, (kept.state, plain.state)))
-        extra = np.median(np.subtract(turns["Store"], turns["step"])) * 1e6
-        detail = show({name: np.median(times) for name, times in turns.items()})
+        extra = np.median(np.subtract(rounds["Store"], rounds["step"])) * 1e6
+        detail = show({name: np.median(times) for name, times in rounds.items()})
         yield Row(f"Store.run - step, {count}-leaf state (us)", float(extra), 10, detail=detail)
 
     kept, resident = so.Store(jnp.zeros(16), snapshot_every=1000), []

@@ -213,7 +213,7 @@ def _chosen(cache: CacheRows, slots: Array) -> Array:
     """Indices or booleans as a boolean for each slot."""
     if slots.dtype != bool:
         slots = (
-            jnp.arange(cache.slots, dtype=np.int32)[:, None] == replicated(slots).reshape(-1)
+            jnp.arange(cache.slots, dtype=np.int32)[:, None] == replicated(slots).reshape(1, -1)
         ).any(1)
     return _per_slot(slots, cache)
 

@@ -15,7 +15,8 @@ from stateops._core.placement import replicated
 from stateops._core.tracing import mesh_of
 from stateops._core.types import PyTree
 from stateops._dispatch.target import Target, target_of
-from stateops._ops.rows import copy_rows, zero_rows
+from stateops._ops.ragged_copy.backend import cpu_converts
+from stateops._ops.rows import copy_rows, on_numbers, zero_rows
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -62,9 +63,14 @@ def _one_loop(ring: RingRows) -> bool:
 
     A CPU makes one kernel of that, where handing each leaf to a thread would double a small push.
     """
+    return (
+        compat.CPU_FUSES_WIDE_LOOPS and _on_one_cpu(ring) and len(jax.tree.leaves(ring.stored)) > 1
+    )
+
+
+def _on_one_cpu(ring: RingRows) -> bool:
     leaves = jax.tree.leaves(ring.stored)
-    alone = target_of(*leaves) == Target("cpu") and mesh_of(*map(jax.typeof, leaves)).empty
-    return compat.CPU_FUSES_WIDE_LOOPS and alone and len(leaves) > 1
+    return target_of(*leaves) == Target("cpu") and mesh_of(*map(jax.typeof, leaves)).empty
 
 
 @jax.jit
@@ -156,5 +162,14 @@ def sample_runs(ring: RingRows, key: Array, size: Array, k: int, length: int) ->
     starts = _advance(ring.cursor, -age, ring.capacity)
     n = jnp.broadcast_to(jnp.where(size >= length, np.int32(length), 0), (k,))
     segments = _around(starts, n, jnp.arange(k, dtype=np.int32) * length, ring.capacity)
-    rows = copy_rows(ring.stored, _blank(k * length, ring.stored), *(x.T.ravel() for x in segments))
-    return _in_shape(rows, (k, length))
+    index = _advance(starts[:, None], jnp.arange(length, dtype=np.int32)[None], ring.capacity)
+
+    def read(stored: Array) -> Array:
+        if compat.CPU_ORDERS_READS and _on_one_cpu(ring) and not cpu_converts(stored.dtype):
+            # XLA runs a gather before a later push, where it would copy the ring for a loop.
+            rows = jnp.where(size >= length, index, ring.capacity)
+            return on_numbers(lambda x: x.at[rows].get(mode="fill", fill_value=0), stored)
+        rows = copy_rows(stored, zero_rows(k * length, stored), *(x.T.ravel() for x in segments))
+        return _in_shape(rows, (k, length))
+
+    return jax.tree.map(read, ring.stored)

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax._src import checkify as _checkify
 from jax._src import config as _config
+from jax._src.interpreters import ad as _ad
 from jax.extend.core import Primitive
 
 _VERSION = jax.__version_info__[:3]
@@ -96,6 +97,24 @@ def reset_dispatch(jitted: Any) -> None:
     If the first call with some arguments raises, JAX sends all later ones through Python.
     """
     jitted._clear_cache()
+
+
+def def_accumulating_transpose(primitive: Primitive, add_into: Callable[..., Any]) -> None:
+    """Transposes `primitive(x, *rest)` as `add_into(total, cotangent, *rest)`.
+
+    `total` is the cotangent of `x` so far. A public transpose rule can only return a whole array,
+    which JAX then adds to that.
+    """
+
+    def rule(cotangent: Any, x: Any, *rest: Any) -> None:
+        if type(cotangent) is _ad.Zero or isinstance(x, _ad.NullAccum):
+            return
+        if isinstance(x, _ad.ValAccum):
+            x.val = add_into(_ad.instantiate_zeros(x.val), cotangent, *rest)
+        else:
+            x.accum(add_into(_ad.instantiate_zeros(_ad.Zero(x.aval)), cotangent, *rest))
+
+    _ad.fancy_transposes[primitive] = rule
 
 
 def def_checkify(primitive: Primitive, checked: Callable[..., Any]) -> None:

@@ -8,12 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from stateops._core import compat
 from stateops._core.arrays import is_key
 from stateops._core.placement import Placement, named, place
-from stateops._core.tracing import is_eager
+from stateops._core.tracing import is_eager, mesh_of
 from stateops._core.types import ArrayInput, Tree
 from stateops._ops.ragged_copy.api import sequence_slice
 
@@ -92,10 +95,31 @@ def _(length: int, primals: Any, tangents: Any) -> tuple[Array, Any]:
     rows = _read_runs(length, x, n, starts)
     if tangents[0].dtype == jax.dtypes.float0:
         return rows, np.zeros(rows.shape, jax.dtypes.float0)
-    # A gather transposes to a scatter into zeros, which XLA merges into the sum of cotangents.
     steps = jnp.arange(length, dtype=np.int32)[None]
     index = jnp.where(steps < n[:, None], starts[:, None] + steps, len(x)).ravel()
-    # XLA would first turn a scatter of one row into a slice update, which it doesn't merge.
-    tangent = tangents[0].at[jnp.append(index, np.int32(len(x))) if len(index) == 1 else index]
-    tangent = tangent.get(mode="fill", fill_value=0, out_sharding=row_sharding(1, x))
-    return rows, tangent[: len(index)]
+    tangent = jnp.asarray(tangents[0])
+    if not mesh_of(jax.typeof(tangent)).empty:  # left to JAX, which knows the rules of each mesh
+        return rows, _gather(tangent, index)
+    return rows, _gather_p.bind(tangent, index)
+
+
+def _gather(x: Array, index: Array) -> Array:
+    return jnp.asarray(x).at[index].get(mode="fill", fill_value=0, out_sharding=row_sharding(1, x))
+
+
+def _scatter_add(total: Array, rows: Array, index: Array) -> Array:
+    # Or XLA may recompute `rows` inside the write, from an older version of `total`, and copy that.
+    total, rows = jax.lax.optimization_barrier((total, rows))
+    return jnp.asarray(total).at[index].add(rows, mode="drop")
+
+
+# A gather whose transpose adds its rows straight into the cotangent of `x`.
+_gather_p = Primitive("stateops_gather")
+_gather_p.def_impl(_gather)
+_gather_p.def_abstract_eval(
+    lambda x, index: jax.core.ShapedArray((*index.shape, *x.shape[1:]), x.dtype)
+)
+mlir.register_lowering(_gather_p, mlir.lower_fun(_gather, multiple_results=False))
+ad.defjvp(_gather_p, lambda tangent, _, index: _gather_p.bind(tangent, index), None)
+batching.primitive_batchers[_gather_p] = lambda xs, axes: (jax.vmap(_gather, tuple(axes))(*xs), 0)
+compat.def_accumulating_transpose(_gather_p, _scatter_add)

@@ -154,7 +154,11 @@ class Executor:
             states, args, kwargs = self.box(states, args, kwargs)
         leaves, tree = flatten(states)
         entry = ledger.find(leaves)
-        if not entry or not (program := self._program(entry.signature, tree)):
+        if (
+            not entry
+            or not entry.signature
+            or not (program := self._program(entry.signature, tree))
+        ):
             return None
         try:
             others = self._others(args, kwargs)

@@ -1,4 +1,4 @@
-"""Which states steps have returned and consumed, by weak reference.
+"""Which states steps have returned and consumed.
 
 It spares a state that a step just returned a second inspection, and lets the error for a stale
 state name the step that consumed it. No result depends on it.
@@ -17,40 +17,54 @@ from jax.tree_util import keystr
 
 from stateops._core.arrays import is_deleted
 from stateops._core.types import PyTree
+from stateops._steps.preparation import Signature
 
 
 @dataclasses.dataclass(slots=True)
 class Entry:
     """The leaves of one state."""
 
-    leaves: list[weakref.ref[Array]]
-    signature: Any
+    # Weak references would take a fifth of a call, so a small leaf is kept until the entry goes.
+    small: list[Array]
+    watched: list[weakref.ref[Array]]
+    signature: Signature | None
     consumer: str | None = None
 
+    def holds(self, leaf: Array) -> bool:
+        """Whether `leaf` is one of them."""
+        return any(x is leaf for x in (*self.small, *map(operator.call, self.watched)))
 
-# An entry lasts as long as its first leaf, by whose id it is found: watching every leaf would slow
-# each call. The last few consumed ones stay anyway, for when just a part of a state was kept.
-# Every operation on these is atomic, so threads need no lock.
+
+# An entry lasts as long as its first leaf, by whose id it is found. The last few consumed ones stay
+# anyway, for when just a part of a state was kept. Every operation on these is atomic, so threads
+# need no lock.
 _entries: dict[int, Entry] = {}
 _recent: collections.deque[Entry] = collections.deque(maxlen=4)
 
 
-def record(leaves: list[Array], signature: Any = None) -> Entry:
+def record(leaves: list[Array], signature: Signature | None = None) -> Entry:
     """Enters a state. With a `signature`, it is one that a step has just returned."""
-    entry = Entry(list(map(weakref.ref, leaves)), signature)
-    if leaves:
-        key = id(leaves[0])
-        entry.leaves[0] = weakref.ref(leaves[0], functools.partial(_entries.pop, key))
-        _entries[key] = entry
+    if not leaves:
+        return Entry([], [], signature)
+    small, large = signature.by_size(leaves) if signature else ([], leaves[1:])
+    key = id(leaves[0])
+    first = weakref.ref(leaves[0], functools.partial(_entries.pop, key))
+    entry = _entries[key] = Entry(small, [first, *map(weakref.ref, large)], signature)
     return entry
 
 
 def find(leaves: list[Any]) -> Entry | None:
     """The entry of `leaves`, if they are exactly what a step returned and none has consumed."""
     entry = _entries.get(id(leaves[0])) if leaves else None
-    if entry is None or entry.signature is None or len(entry.leaves) != len(leaves):
+    if not entry or not entry.signature or len(entry.signature.shapes) != len(leaves):
         return None
-    return entry if all(map(operator.is_, map(operator.call, entry.leaves), leaves)) else None
+    small, large = entry.signature.by_size(leaves)
+    same = all(map(operator.is_, entry.small, small))
+    return (
+        entry
+        if same and all(map(operator.is_, map(operator.call, entry.watched[1:]), large))
+        else None
+    )
 
 
 def consume(entry: Entry, step: str) -> None:
@@ -66,7 +80,7 @@ def refuse_stale(step: str, name: str, tree: PyTree) -> None:
             consumers = (
                 f"step {entry.consumer} consumed it"
                 for entry in (*reversed(_recent.copy()), *_entries.copy().values())
-                if entry.consumer and any(ref() is leaf for ref in entry.leaves)
+                if entry.consumer and entry.holds(leaf)
             )
             cause = next(consumers, "an earlier call consumed or deleted it")
             raise RuntimeError(

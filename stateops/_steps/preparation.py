@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+import operator
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -18,6 +20,8 @@ from stateops._core.ownership import addresses, live_arrays
 from stateops._core.placement import Placement, named, on_cpu, place, placement_of
 from stateops._core.types import PyTree
 
+_SMALL_BYTES = 1 << 10
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Signature:
@@ -28,6 +32,20 @@ class Signature:
     shapes: tuple[tuple[int, ...] | None, ...]
     # The large leaves in CPU memory, which a NumPy view can keep from being donated.
     viewable: tuple[int, ...]
+    large: tuple[bool, ...]  # for each leaf, whether it has more than `_SMALL_BYTES`
+
+    def by_size(self, leaves: list[Array]) -> tuple[list[Array], list[Array]]:
+        """The small leaves and the large ones, without the first."""
+        if not self._has_large:
+            return leaves[1:], []
+        rest, large = leaves[1:], self.large[1:]
+        return list(itertools.compress(rest, map(operator.not_, large))), list(
+            itertools.compress(rest, large)
+        )
+
+    @functools.cached_property
+    def _has_large(self) -> bool:
+        return any(self.large[1:])
 
     def shares(self, leaves: list[Array], others: list[Any]) -> bool:
         """Whether one of `others` has a buffer of the state `leaves`. Only like shapes can."""
@@ -59,7 +77,12 @@ _signatures: weakref.WeakValueDictionary[Any, Signature] = weakref.WeakValueDict
 def _signature_of(leaves: list[Any], placements: list[Placement]) -> Signature:
     shapes = tuple(None if is_key(x) or x.dtype == np.uint32 else x.shape for x in leaves)
     viewable = (i for i, x in enumerate(leaves) if nbytes(x) >= LARGE_BYTES and _is_viewable(x))
-    key = tuple(placements), shapes, tuple(viewable)
+    key = (
+        tuple(placements),
+        shapes,
+        tuple(viewable),
+        tuple(nbytes(x) > _SMALL_BYTES for x in leaves),
+    )
     return _signatures.setdefault(key, Signature(*key))
 
 

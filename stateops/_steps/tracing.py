@@ -1,6 +1,5 @@
 """The one trace of a step function that all of its compiled programs share."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -78,11 +77,9 @@ def unflatten(tree: Any, flat: Flat) -> tuple[tuple[PyTree, ...], PyTree, tuple[
 
 def result_of(states: Sequence[PyTree], rest: PyTree, places: Sequence[Place]) -> PyTree:
     """What the step function returned."""
-    return functools.reduce(
-        lambda result, pair: pairing.with_item(result, *pair),
-        zip(places, states, strict=True),
-        rest,
-    )
+    for place, state in zip(places, states, strict=True):
+        rest = pairing.with_item(rest, place, state)
+    return rest
 
 
 def _unboxed(argument: PyTree) -> PyTree:

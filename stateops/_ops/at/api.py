@@ -196,7 +196,9 @@ class _Part:
         if not rows.may_repeat:
             return old + addends
         last = rows.last_entries(rows.valid & live)
-        sums = vary_like(replicated(old), addends).at[last].add(replicated(addends))
+        target = vary_like(replicated(old), addends).at[last]
+        # As for `+`, the sum of booleans is their maximum.
+        sums = (target.max if old.dtype == bool else target.add)(replicated(addends))
         return like_rows(sums, old, 1, 1)
 
     def _broadcast(self, value: Any, shape: tuple[int, ...]) -> Array:

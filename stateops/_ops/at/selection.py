@@ -95,7 +95,9 @@ class Selection:
         order = xp.lexsort(keys).astype(np.int32)  # stable, so equal keys stay in order
         is_last = xp.append((keys[:, order[1:]] != keys[:, order[:-1]]).any(0), True)
         ends = xp.minimum.accumulate(xp.where(is_last, entries, self.count)[::-1])[::-1]
-        return order[ends][xp.argsort(order)]
+        if xp is np:
+            return order[ends][np.argsort(order)]
+        return jnp.zeros_like(order).at[order].set(order[ends], unique_indices=True)
 
     def _folds(self, x: Array) -> bool:
         """Whether to merge the row axes. Merging a sharded one would gather the array."""
