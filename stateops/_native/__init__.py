@@ -1,0 +1,1 @@
+"""The optional C++ kernels for the CPU, and their loader."""
