@@ -16,7 +16,7 @@ from stateops._core.checks import are_known, check_on_host, check_under_checkify
 from stateops._core.indices import MAX_INDEX, check_option, saturate
 from stateops._core.ownership import unshared
 from stateops._core.placement import Placement, placement_of
-from stateops._core.segments import clip, read_segments, require_fixed_shape, segment_rule
+from stateops._core.segments import read_segments, require_fixed_shape, segment_rule
 from stateops._core.tracing import is_eager, mesh_of, vary_like
 from stateops._core.types import ArrayInput, ArraySpec
 from stateops._dispatch.registry import Choice
@@ -57,8 +57,8 @@ def sequence_slice(
             raises if the indices are known; if they are traced, it leaves bad rows out and
             `checkify` reports them. `"drop"` always leaves them out. `"raise"` also raises at run
             time, through a host callback, which in a donating step costs the state.
-        implementation: `"slices"`, `"scatter"`, `"callback"`, `"triton"`, `"mosaic_gpu"` or
-            `"mosaic_tpu"`. `None` picks one, and `which_implementation` tells which.
+        implementation: `"native"`, `"slices"`, `"scatter"`, `"callback"`, `"triton"`,
+            `"mosaic_gpu"` or `"mosaic_tpu"`. `None` picks one; `which_implementation` tells which.
 
     Returns:
         An array like `destination`; called eagerly, in a fresh buffer.
@@ -185,7 +185,7 @@ def _compiled(options: _Options, placement: Placement, donate: bool) -> Callable
         if options.mode == "raise":
             # The lengths depend on the check, so that no row is written before it returns.
             n = jnp.where(check_on_host(segment_rule(rows), n, read, at), 0, n)
-        operands = source, destination, *clip(jnp, rows, n, read, at)
+        operands = source, destination, *map(saturate, (n, read, at))
         return ragged_copy(options.implementation, *(vary_like(x, *operands) for x in operands))
 
     # Without `keep_unused`, a destination that is only overwritten would be pruned, not donated.

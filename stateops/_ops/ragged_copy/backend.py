@@ -1,12 +1,15 @@
 """The interface of a back end of the ragged copy, and what back ends share."""
 
 import abc
+import functools
 import math
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from stateops._core import bits, compat
 from stateops._core.indices import MAX_INDEX
@@ -21,7 +24,7 @@ GATHERS_SHARDS = "it would gather arrays that are sharded on automatic mesh axes
 
 
 class Backend(Implementation[Case], abc.ABC):
-    """One implementation of the ragged copy. It may rely on every segment being within bounds."""
+    """One implementation of the ragged copy. Unless it `clips`, its segments are within bounds."""
 
     def obstacle(self, case: Case) -> str | None:
         return "the batch has 2**31 rows or more" if case.rows > MAX_INDEX else None
@@ -49,6 +52,14 @@ class Backend(Implementation[Case], abc.ABC):
         source, buffer = (bits.view(x, bits.carrier(x.dtype)) for x in (source, destination))
         return bits.view(self.kernel(case, source, buffer, segments, action), destination.dtype)
 
+    def sum(self, case: Case, source: Array, result: Any, segments: Segments) -> Array:
+        """The `"add"` action on zeros, as a new array with the shape and dtype of `result`."""
+        return sum_by_adding(functools.partial(self.write, case), source, result, segments)
+
+    def clips(self, case: Case) -> bool:
+        """Whether `kernel` leaves out rows that are out of bounds, so that nothing else has to."""
+        return False
+
     def waits_for_source(self, case: Case) -> bool:
         """Whether the `"zero"` action of `kernel` has a data dependency on `source`."""
         return False
@@ -58,6 +69,45 @@ class Backend(Implementation[Case], abc.ABC):
         return case.target.platform != "cpu" or not cpu_converts(case.dtype)
 
 
+class HostBackend(Backend):
+    """A back end that moves the bytes of XLA's buffers itself, on the CPU."""
+
+    def obstacle(self, case: Case) -> str | None:
+        if case.target.platform != "cpu":
+            return f"it doesn't run on {case.target.platform}"
+        if case.target.partitioned:
+            return GATHERS_SHARDS
+        bits = jax.dtypes.itemsize_bits(case.dtype)
+        if math.prod(case.inner) * bits % 8 or bits == 6:
+            return "its rows aren't whole bytes"
+        return super().obstacle(case)
+
+    def keeps_bits(self, case: Case) -> bool:
+        return True
+
+
+def in_a_loop(update: Callable[[Array], Array], buffer: Array) -> Array:
+    """`update(buffer)`, as the only iteration of a loop.
+
+    Outside a loop, XLA copies a buffer that has been reshaped before a custom call may alias it.
+    It would unroll a loop with a counter, but doesn't count the iterations of one with a flag.
+    """
+    return lax.while_loop(lambda x: x[0], lambda x: (False, update(x[1])), (True, buffer))[1]
+
+
+def sum_dtype(dtype: np.dtype) -> np.dtype:
+    """Narrow numbers are summed in float32: in bfloat16, 256 + 1 is 256."""
+    return np.dtype(np.float32) if dtype.itemsize < 4 else dtype
+
+
+def sum_by_adding(
+    write: Callable[..., Array], source: Array, result: Any, segments: Segments
+) -> Array:
+    """`Backend.sum` through the `"add"` action of `write`."""
+    zeros = jnp.zeros(result.shape, sum_dtype(result.dtype))
+    return write(source, zeros, segments, "add").astype(result.dtype)
+
+
 def cpu_converts(dtype: np.dtype) -> bool:
     """Whether XLA's CPU back end converts a whole buffer of `dtype` to write one row."""
     if dtype == jnp.bfloat16:
@@ -65,10 +115,10 @@ def cpu_converts(dtype: np.dtype) -> bool:
     return dtype.name.startswith(("float8", "float4", "int4", "uint4"))
 
 
-def flat(source: Array, destination: Array, segments: Segments) -> Segments:
+def flat(source: Any, destination: Any, segments: Segments) -> Segments:
     """The segments of the whole batch as vectors, for arrays whose batch is folded into rows."""
 
-    def fold(offset: Array, x: Array) -> Array:
+    def fold(offset: Array, x: Any) -> Array:
         batch, rows = x.shape[: segments.axis], x.shape[segments.axis]
         first = jnp.arange(math.prod(batch), dtype=jnp.int32) * rows
         return (offset + first.reshape(*batch, 1)).ravel()

@@ -10,30 +10,27 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.experimental.buffer_callback import buffer_callback
 
 from stateops._core.arrays import nbytes
 from stateops._core.segments import Segments
 from stateops._ops.ragged_copy import slices
-from stateops._ops.ragged_copy.backend import GATHERS_SHARDS, Action, Backend, cpu_converts, flat
+from stateops._ops.ragged_copy.backend import (
+    GATHERS_SHARDS,
+    Action,
+    HostBackend,
+    cpu_converts,
+    flat,
+    in_a_loop,
+)
 from stateops._ops.ragged_copy.case import Case
 
 # Converting this much takes less time than calling back into Python.
 _CHEAP_TO_CONVERT_BYTES = 32 << 10
 
 
-class _Callback(Backend):
-    def obstacle(self, case: Case) -> str | None:
-        if case.target.platform != "cpu":
-            return f"it doesn't run on {case.target.platform}"
-        if case.target.partitioned:
-            return GATHERS_SHARDS
-        bits = jax.dtypes.itemsize_bits(case.dtype)
-        if math.prod(case.inner) * bits % 8 or bits == 6:
-            return "its rows aren't whole bytes"
-        return super().obstacle(case)
-
+class _Callback(HostBackend):
     def drawback(self, case: Case) -> str | None:
         if case.target.partitioned:
             return GATHERS_SHARDS
@@ -42,9 +39,6 @@ class _Callback(Backend):
         if max(nbytes(case.source), nbytes(case.destination)) <= _CHEAP_TO_CONVERT_BYTES:
             return "the arrays are small enough to convert"
         return None
-
-    def keeps_bits(self, case: Case) -> bool:
-        return True
 
     def kernel(
         self, case: Case, source: Array, destination: Array, segments: Segments, action: Action
@@ -73,9 +67,7 @@ def write(source: Array, destination: Array, segments: Segments, action: Action)
     like = jax.ShapeDtypeStruct(destination.shape, destination.dtype)
     call = buffer_callback(run, like, input_output_aliases={0: 0})
     operands = (table,) if action == "zero" else (table, source)
-    # Outside a loop, XLA copies a destination that has been reshaped before a call may alias it.
-    iterations = table[0].any().astype(np.int32)
-    return lax.fori_loop(np.int32(0), iterations, lambda _, x: call(x, *operands), destination)
+    return in_a_loop(lambda x: call(x, *operands), destination)
 
 
 def _spans(table: Any, row: int) -> Any:

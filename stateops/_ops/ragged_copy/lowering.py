@@ -5,13 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding
 
 from stateops._core import compat
 from stateops._core.primitives import lower_plain
-from stateops._core.segments import Segments
+from stateops._core.segments import Segments, clip
 from stateops._core.tracing import mesh_of
 from stateops._dispatch.target import lowering_target
 from stateops._ops.ragged_copy.case import Case
@@ -22,24 +21,28 @@ _NEED_X64 = ("int64", "uint64", "float64", "complex128")
 
 def emit_copy(plan: Plan, source: Array, destination: Array, *indices: Array) -> list[Array]:
     """The ragged copy."""
-    segments = Segments(*indices)
     if not (source.size and destination.size):
         return [destination]
+    segments = _segments(plan, source, destination, indices)
     source = source.reshape(_with_rows_like(source, destination, segments))
     return [plan.write(source, destination, segments, "copy")]
 
 
 def emit_take(plan: Plan, cotangent: Array, *indices: Array, source: Any) -> list[Array]:
     """Its transpose: the cotangents of a source of type `source`, and of the destination."""
-    segments = Segments(*indices)
     if not (source.size and cotangent.size):
         return [jnp.zeros(source.shape, source.dtype), cotangent]
-    # Narrow floats are summed in float32: in bfloat16, 256 + 1 is 256.
-    dtype = np.float32 if source.dtype.itemsize < 4 else source.dtype
-    zeros = jnp.zeros(_with_rows_like(source, cotangent, segments), dtype)
-    taken = plan.write(cotangent, zeros, segments.reversed(), "add")
+    segments = _segments(plan, source, cotangent, indices)
+    result = jax.ShapeDtypeStruct(_with_rows_like(source, cotangent, segments), source.dtype)
+    taken = plan.sum(cotangent, result, segments.reversed())
     rest = plan.write(taken, cotangent, segments, "zero")
-    return [taken.astype(source.dtype).reshape(source.shape), rest]
+    return [taken.reshape(source.shape), rest]
+
+
+def _segments(plan: Plan, source: Any, destination: Array, indices: tuple[Array, ...]) -> Segments:
+    axis = Segments(*indices).axis
+    rows = source.shape[axis], destination.shape[axis]
+    return Segments(*indices) if plan.clips else clip(jnp, rows, *indices)
 
 
 def _with_rows_like(x: Array, other: Array, segments: Segments) -> tuple[int, ...]:

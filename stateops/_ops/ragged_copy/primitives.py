@@ -1,10 +1,10 @@
-"""The ragged copy on valid segments, as two linear primitives that are each other's transpose.
+"""The ragged copy on int32 segments, as two linear primitives that are each other's transpose.
 
     copy(source, destination) -> destination with the segments' rows replaced
     take(destination)         -> (those rows, summed back into a source; the rest)
 
 The implementation is chosen while lowering, beneath every transformation, because only there are
-the platform and the devices known.
+the platform and the devices known. Rows that are out of bounds are left out there too.
 """
 
 import functools

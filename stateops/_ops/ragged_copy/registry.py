@@ -7,6 +7,7 @@ BACKENDS = Registry[Backend](
     "sequence_slice",
     __package__,
     {
+        "native": ("cpu",),
         "callback": ("cpu",),
         "mosaic_gpu": ("cuda",),
         "triton": ("cuda",),

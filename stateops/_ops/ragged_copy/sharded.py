@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from stateops._core import bits
 from stateops._core.segments import Segments
-from stateops._ops.ragged_copy.backend import Action, Backend
+from stateops._ops.ragged_copy.backend import Action, Backend, sum_by_adding
 from stateops._ops.ragged_copy.case import Case
 from stateops._ops.ragged_copy.registry import BACKENDS
 
@@ -30,9 +30,18 @@ class Plan:
     def backend(self) -> Backend:
         return BACKENDS.resolve(self.implementation, self.case)
 
+    @property
+    def clips(self) -> bool:
+        """See `Backend.clips`."""
+        return self.backend.clips(self.case)
+
     def write(self, source: Array, destination: Array, segments: Segments, action: Action) -> Array:
         """See `Backend.kernel`."""
         return self.backend.write(self.case, source, destination, segments, action)
+
+    def sum(self, source: Array, result: Any, segments: Segments) -> Array:
+        """See `Backend.sum`."""
+        return self.backend.sum(self.case, source, result, segments)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +52,10 @@ class _PerShard(Plan):
     source: _Spec
     destination: _Spec
     gathers: bool  # whether the source has to be sent between devices
+
+    @property
+    def clips(self) -> bool:
+        return False
 
     def write(self, source: Array, destination: Array, segments: Segments, action: Action) -> Array:
         # A sum runs from the destination's cotangent back into the source's.
@@ -59,6 +72,10 @@ class _PerShard(Plan):
             axis_names=frozenset(self.mesh.explicit_axes),
             check_vma=False,
         )(source, destination, segments)
+
+    def sum(self, source: Array, result: Any, segments: Segments) -> Array:
+        # The shards' parts are rounded only once they have been added together.
+        return sum_by_adding(self.write, source, result, segments)
 
     def _write_shard(
         self, dtype: Any, action: Action, source: Array, destination: Array, segments: Segments

@@ -15,7 +15,7 @@ from stateops._ops.ragged_copy.backend import GATHERS_SHARDS, Action, Backend, f
 from stateops._ops.ragged_copy.case import Case
 
 # LLVM unrolls a copy of fewer elements than this into scalar moves, instead of vectorising it.
-_VECTOR = 128
+VECTOR = 128
 _LARGE_TILE_BYTES = (256 << 10, 32 << 10)
 # The largest tile whose loops the older CPU back ends still compile into one kernel.
 _FUSED_TILE_BYTES = 128
@@ -70,7 +70,7 @@ def write(
     if len(segments.n) == 1 and (writes_one_row or reads_one_row):
         arrays = source.reshape(view), destination.reshape(view)
         return _one_row(*arrays, segments, action).reshape(destination.shape)
-    if width < _VECTOR and max(source.size, destination.size) <= MAX_INDEX:
+    if width < VECTOR and max(source.size, destination.size) <= MAX_INDEX:
         # Narrow rows are moved as runs of elements, so that a tile is one long inner loop.
         segments, view = Segments(*(x * width for x in segments)), [-1]
     source, buffer = source.reshape(view), destination.reshape(view)
@@ -184,7 +184,7 @@ def _cpu_tiles(buffer: Array, longest: int, count: int) -> tuple[list[int], int]
     sizes = {1} | large
     masked = 0
     if buffer.ndim == 1 and compat.CPU_FUSES_WIDE_LOOPS:
-        sizes, masked = {1, _VECTOR}, _VECTOR if longest >= _VECTOR else 0
+        sizes, masked = {1, VECTOR}, VECTOR if longest >= VECTOR else 0
     elif buffer.ndim == 1:
         sizes |= {_FUSED_TILE_BYTES // unit, *([1024] if large else [])}
     return sorted((size for size in sizes if 1 <= size <= longest), reverse=True), masked
