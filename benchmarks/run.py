@@ -18,6 +18,10 @@ from tqdm import tqdm
 
 SUITES = {
     "ragged": copies.ragged,
+    "read": copies.consumed,
+    "backward": copies.backward,
+    "row": copies.one_row,
+    "core": copies.one_core,
     "growth": copies.growth,
     "gradient": copies.gradient,
     "vmap": copies.batched,

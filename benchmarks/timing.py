@@ -72,6 +72,6 @@ def race(runs: dict[str, Run], rounds: int = 25, turn: float = 0.015) -> dict[st
 
 def show(times: dict[str, float]) -> str:
     return ", ".join(
-        f"{name} {t * 1e6:.0f} us" if t < 1e-3 else f"{name} {t * 1e3:.2f} ms"
+        f"{name} {t * 1e6:.3g} us" if t < 1e-3 else f"{name} {t * 1e3:.2f} ms"
         for name, t in times.items()
     )

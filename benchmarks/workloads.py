@@ -1,7 +1,8 @@
-"""The six ragged copies that are measured, and the JAX idioms that they are measured against."""
+"""The six ragged copies that are measured, and the JAX and PyTorch idioms for them."""
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,13 +27,27 @@ class Workload:
             jnp.asarray(x, "int32") for x in (self.n, self.source_offset, self.destination_offset)
         ]
 
+    @property
+    def spans(self) -> list[list[int]]:
+        return np.stack([self.n, self.source_offset, self.destination_offset], 1).tolist()
+
+    @property
+    def packs(self) -> bool:
+        """Whether the segments fill the destination, in order."""
+        in_order = np.array_equal(self.destination_offset, _packed(self.n))
+        return in_order and self.n.sum() == self.destination_rows
+
+    def nbytes(self, dtype: str) -> int:
+        """The bytes that are moved."""
+        return int(self.n.sum()) * self.width * np.dtype(dtype).itemsize
+
     def source(self, dtype: str) -> np.ndarray:
         shape = self.source_rows, self.width
         return np.random.default_rng(1).integers(1, 7, shape, dtype=np.int8).astype(dtype)
 
     def expected(self, source: np.ndarray) -> np.ndarray:
         result = np.zeros((self.destination_rows, self.width), source.dtype)
-        for n, read, at in zip(self.n, self.source_offset, self.destination_offset, strict=True):
+        for n, read, at in self.spans:
             result[at : at + n] = source[read : read + n]
         return result
 
@@ -103,4 +118,36 @@ def row_scatter(source: Array, destination: Array, n: Array, read: Array, at: Ar
 
 def idioms(workload: Workload) -> dict[str, Copy]:
     usable = [gather_scatter, where_take, *[row_scatter] * bool((workload.n == 1).all())]
+    return {idiom.__name__: idiom for idiom in usable}
+
+
+def torch_idioms(workload: Workload, source: Any, destination: Any) -> dict[str, Callable[[], Any]]:
+    """In-place copies between two tensors. Those that slice have the segments as Python numbers."""
+    import torch
+
+    spans, total = workload.spans, int(workload.n.sum())
+    n, read, at = torch.tensor(spans).T.contiguous()
+
+    def rows(*offsets: Any) -> list[Any]:
+        step, starts = torch.arange(total), n.cumsum(0) - n
+        return [step + torch.repeat_interleave(x - starts, n, output_size=total) for x in offsets]
+
+    def copy_each() -> None:
+        for n, read, at in spans:
+            destination[at : at + n] = source[read : read + n]
+
+    def cat() -> None:
+        torch.cat([source[read : read + n] for n, read, _ in spans], out=destination)
+
+    def index_select() -> None:
+        torch.index_select(source, 0, *rows(read), out=destination)
+
+    def index_copy() -> None:
+        destination.index_copy_(0, at if total == len(spans) else rows(at)[0], source)
+
+    def index_put() -> None:
+        destination[at if total == len(spans) else rows(at)[0]] = source
+
+    # Every workload either fills its destination or uses all of its source, in order.
+    usable = [copy_each, *([cat, index_select] if workload.packs else [index_copy, index_put])]
     return {idiom.__name__: idiom for idiom in usable}
