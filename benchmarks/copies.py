@@ -18,6 +18,7 @@ from timing import Row, Run, Threaded, race, show
 from workloads import Copy, Workload, decode, idioms, into_slots, torch_idioms, workloads
 
 import stateops as so
+from stateops._ops.ragged_copy.backend import cpu_converts
 
 ON_CPU = jax.default_backend() == "cpu"
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -237,9 +238,7 @@ def one_row() -> Iterator[Row]:
         peer = contender(plain, width, "float32")
         for dtype in ("float32", "bfloat16", "float16", "int8", "float8_e4m3fn", "int4"):
             times = race({"ours": contender(ours, width, dtype), "plain": peer}, rounds=15)
-            detail = ", ".join(
-                f"{k} {seconds / steps * 1e9:.0f} ns" for k, seconds in times.items()
-            )
+            detail = ", ".join(f"{k} {t / steps * 1e9:.0f} ns" for k, t in times.items())
             measure = f"one row of {width} {dtype} in a loop / float32 update"
             yield Row(measure, times["ours"] / times["plain"], 1.5, detail=detail)
 
@@ -247,9 +246,7 @@ def one_row() -> Iterator[Row]:
 def _without_the_library() -> list[Row]:
     rows = []
     for dtype in DTYPES:
-        other = (
-            "callback" if dtype == "bfloat16" and jax.__version_info__ < (0, 11, 2) else "slices"
-        )
+        other = "callback" if cpu_converts(np.dtype(dtype)) else "slices"
         for name, workload in workloads().items():
             copies, count = {"ours": so.sequence_slice, other: named(other)}, repeats(name)
             runs = {k: donated(copy, workload, dtype, count) for k, copy in copies.items()}
@@ -312,10 +309,8 @@ def gradient() -> Iterator[Row]:
     # From jax 0.12.2, plain JAX's gradient is linear in the steps too.
     linear, ratio = jax.__version_info__ >= (0, 12, 2), times["ours"] / times[".at[].set"]
     least, most = (None, 1.2) if linear else (10, None)
-    yield Row(
-        "grad of scan: speed-up over .at[].set", 1 / ratio, at_least=least, detail=show(times)
-    )
-    yield Row("grad of scan: ours / .at[].set", ratio, most)
+    yield Row("grad of scan: speed-up over .at[].set", 1 / ratio, at_least=least)
+    yield Row("grad of scan: ours / .at[].set", ratio, most, detail=show(times))
     # Narrow rows, so that both buffers fit in the caches and only the steps differ.
     times = race({f"{steps:,}": contender("ours", steps, 16) for steps in (2000, 16000)})
     exponent = math.log(times["16,000"] / times["2,000"], 8)

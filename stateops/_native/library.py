@@ -13,7 +13,7 @@ TARGETS = ("stateops_ragged_copy", "stateops_ragged_zero", "stateops_ragged_sum"
 DTYPES = frozenset(
     [
         *("bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
-        *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (1, 2, 4, 8, 16, 32, 64)),
+        *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (2, 4, 8, 16, 32, 64)),
         *(f"float8_{x}" for x in ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2")),
         *("float8_e5m2fnuz", "float8_e5m3fnu", "float8_e8m0fnu", "float4_e2m1fn"),
     ]

@@ -101,14 +101,10 @@ Error SumRows(ThreadPool pool, int64_t width, Indices n, Indices read, Indices w
     if (from == to) {
       if (to == ffi::F32 || to == ffi::C64) return same(0.f, to == ffi::C64 ? 2 : 1);
       if (to == ffi::F64 || to == ffi::C128) return same(0., to == ffi::C128 ? 2 : 1);
-      if (to == ffi::S32 || to == ffi::U32) return same(uint32_t{});
-      if (to == ffi::S64 || to == ffi::U64) return same(uint64_t{});
       if (to == ffi::BF16 && !add) return sum(BFloat16{Data<uint16_t>(source)}, uint16_t{});
     } else if (to == ffi::F32) {
       if (from == ffi::BF16) return sum(BFloat16{Data<uint16_t>(source)}, 0.f);
       if (from == ffi::F16) return sum(Float16{Data<uint16_t>(source)}, 0.f);
-      if (from == ffi::S16) return sum(Plain<int16_t, float>{Data<int16_t>(source)}, 0.f);
-      if (from == ffi::U16) return sum(Plain<uint16_t, float>{Data<uint16_t>(source)}, 0.f);
       if (const int bits = Bits(source); bits <= 8 && values.element_count() == 1u << bits) {
         return sum(Coded{Data<uint8_t>(source), values.typed_data(), bits}, 0.f);
       }

@@ -61,14 +61,15 @@ class Spans {
   // Prepares `InBlock` for blocks of `1 << block_shift` units. Until then, block 0 is everything.
   void Index(int block_shift) {
     shift = block_shift;
-    if (ascending || end <= int64_t{1} << shift) return;  // a search will do
+    if (ascending || end <= int64_t{1} << shift) return;  // `InBlock` needs no lists
+    const int64_t first = begin >> shift;
     auto each = [&](auto visit) {
       for (int64_t i = count_; i-- > 0;) {
         const int64_t last = (spans_[i].end - 1) >> shift;
-        for (int64_t block = spans_[i].begin >> shift; block <= last; ++block) visit(i, block);
+        for (int64_t b = spans_[i].begin >> shift; b <= last; ++b) visit(i, b - first);
       }
     };
-    starts_.assign((end >> shift) + 2, 0);
+    starts_.assign((end >> shift) - first + 2, 0);  // a counting sort, which keeps the order
     each([&](int64_t, int64_t block) { ++starts_[block]; });
     std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
     members_.resize(starts_.back());
@@ -76,8 +77,7 @@ class Spans {
   }
 
   // Calls `f(read, write, length)` for the part of each span that lies in `block`, in order. A few
-  // spans earlier it calls `prefetch(read, length)`: a processor can't foresee where short runs
-  // lie.
+  // spans earlier it calls `prefetch(read, length)`: hardware can't predict short runs.
   template <typename F, typename Hint>
   void InBlock(int64_t block, const F f, const Hint prefetch) const {
     constexpr int64_t kAhead = 8;
@@ -88,13 +88,15 @@ class Spans {
       f(s.read + (write - s.begin), write, std::min(s.end, high) - write);
     };
     const Span *s = spans_.get(), *stop = s + count_;
-    if (low >= end) return;
+    if (low >= end || high <= begin) return;
     if (starts_.empty()) {
       if (low) s = std::partition_point(s, stop, [&](const Span& x) { return x.end <= low; });
-      for (; s != stop && s->begin < high; ++s)
+      for (; s != stop && s->begin < high; ++s) {
         visit(*s, s[std::min<int64_t>(kAhead, stop - s - 1)]);
+      }
     } else {
-      for (int64_t k = starts_[block], last = starts_[block + 1] - 1; k <= last; ++k) {
+      const int64_t b = block - (begin >> shift);
+      for (int64_t k = starts_[b], last = starts_[b + 1] - 1; k <= last; ++k) {
         visit(s[members_[k]], s[members_[std::min(k + kAhead, last)]]);
       }
     }
@@ -110,7 +112,7 @@ class Spans {
   };
   std::unique_ptr<Span[]> spans_;
   int64_t count_;
-  std::vector<int64_t> starts_, members_;  // block b has members_[starts_[b] : starts_[b + 1]]
+  std::vector<int64_t> starts_, members_;  // from the first block written, each one's spans
 };
 
 alignas(kLineBytes) inline constexpr char kZeros[kLineBytes] = {};
@@ -149,8 +151,7 @@ int64_t ThreadsFor(Pool& pool, const Tuning& tuning, int64_t bytes) {
   return useful < 2 ? 1 : std::min<int64_t>(useful, pool.num_threads());
 }
 
-// Calls `f(vectors, block)` for blocks that cover bytes `begin` to `end`, of which it writes
-// `size`.
+// Calls `f(vectors, block)` on the blocks from byte `begin` to `end`. It writes `size` bytes.
 template <typename Pool, typename F>
 void ForBlocks(Pool& pool, const Tuning& tuning, Spans& spans, int64_t begin, int64_t end,
                int64_t size, const F f) {
@@ -220,10 +221,10 @@ To BitCast(From from) {
 }
 
 // Readers give element `i` of the input in the type in which it is summed.
-template <typename T, typename Total = T>
+template <typename T>
 struct Plain {
   const T* data;
-  Total operator()(int64_t i) const { return static_cast<Total>(data[i]); }
+  T operator()(int64_t i) const { return data[i]; }
 };
 
 struct BFloat16 {

@@ -32,6 +32,9 @@ def emit_take(plan: Plan, cotangent: Array, *indices: Array, source: Any) -> lis
     """Its transpose: the cotangents of a source of type `source`, and of the destination."""
     if not (source.size and cotangent.size):
         return [jnp.zeros(source.shape, source.dtype), cotangent]
+    if source.dtype == jax.dtypes.float0:  # `linear_transpose` of integers, which have no sum
+        zeros = jnp.zeros(source.shape, cotangent.dtype)
+        return [jnp.zeros(source.shape, source.dtype), *emit_copy(plan, zeros, cotangent, *indices)]
     segments = _segments(plan, source, cotangent, indices)
     result = jax.ShapeDtypeStruct(_with_rows_like(source, cotangent, segments), source.dtype)
     taken = plan.sum(cotangent, result, segments.reversed())
