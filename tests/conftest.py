@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
@@ -13,9 +15,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-from fitted import IMPLEMENTATIONS, PALLAS, fitted  # noqa: E402
+from fitted import IMPLEMENTATIONS, PALLAS, fitted, needs_native  # noqa: E402
 
 from stateops._dispatch.target import Target  # noqa: E402
+from stateops._native import library  # noqa: E402
 
 
 @pytest.fixture(params=[False, True], ids=["x32", "x64"])
@@ -47,11 +50,29 @@ def copy(implementation):
     return fitted(implementation)
 
 
-@pytest.fixture(params=["slices", "scatter", "callback"])
+@pytest.fixture(
+    params=["slices", "scatter", "callback", pytest.param("native", marks=needs_native)]
+)
 def portable(request):
     """An implementation that a CPU compiles, rather than interprets."""
     with jax.default_device(jax.devices("cpu")[0]):
         yield request.param
+
+
+@pytest.fixture
+def library_at(monkeypatch):
+    """Makes stateops look for its native library at another path."""
+
+    def move(path):
+        monkeypatch.setattr(library, "PATH", path)
+        monkeypatch.setattr(library, "load", functools.cache(library.load.__wrapped__))
+
+    return move
+
+
+@pytest.fixture
+def without_library(library_at, tmp_path):
+    library_at(tmp_path / "missing.so")
 
 
 @pytest.fixture

@@ -2,16 +2,23 @@
 
 import functools
 import math
+import os
 
 import jax.numpy as jnp
+import pytest
 from versions import holds
 
 import stateops as so
 from stateops._core import bits
+from stateops._native import library
 from stateops._ops.ragged_copy.registry import BACKENDS
 
 PALLAS = {"mosaic_gpu": "cuda", "triton": "cuda", "mosaic_tpu": "tpu"}
-IMPLEMENTATIONS = [x for x in BACKENDS.names if x != "triton" or holds("Pallas has Triton")]
+# CI sets the variable, so that a missing library fails the tests instead of skipping them.
+HAS_NATIVE = os.environ.get("STATEOPS_REQUIRE_NATIVE") == "1" or library.PATH.exists()
+needs_native = pytest.mark.skipif(not HAS_NATIVE, reason="the native library wasn't built")
+_PRESENT = {"triton": holds("Pallas has Triton"), "native": HAS_NATIVE}
+IMPLEMENTATIONS = [x for x in BACKENDS.names if _PRESENT.get(x, True)]
 
 
 def moves(implementation, dtype):

@@ -133,7 +133,7 @@ def test_an_implementation_exports_or_names_one_that_does(name, platform):
             return export.export(logger(implementation=name), platforms=[platform])(*specs)
 
     # On a CPU, a Pallas kernel is interpreted.
-    own = {"callback": [], "triton": ["cpu"], "mosaic_gpu": ["cpu", "cuda"]}
+    own = {"native": [], "callback": [], "triton": ["cpu"], "mosaic_gpu": ["cpu", "cuda"]}
     own["mosaic_tpu"] = ["cpu", "tpu"]
     if platform not in own.get(name, [platform]):
         with pytest.raises(ValueError, match=f'can\'t use implementation="{name}"') as error:

@@ -62,6 +62,7 @@ def arrays(inner, dtype, rows=4096):
         ("TPU v4", arrays([8, 128], "float32"), 1, "slices", "hasn't been checked for TPU v4"),
     ],
 )
+@pytest.mark.usefixtures("without_library")
 def test_the_rule(kind, types, segments, name, reason):
     with on(kind):
         choice = so.which_implementation(*types, np.zeros(segments, int))

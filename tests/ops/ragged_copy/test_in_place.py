@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from fitted import needs_native
 from helpers import DTYPES
 from jax import lax
 
@@ -43,6 +44,19 @@ def test_vmap_is_in_place(portable):
     buffer, rows = jnp.zeros((4, 2048, 64)), jnp.zeros((4, 8, 64))
     step = so.jit(jax.vmap(writer(implementation=portable)))
     assert_writes_in_place(step, buffer, rows, *[VECTOR] * 3)
+
+
+@pytest.mark.parametrize("known", [False, True], ids=["traced", "constant"])
+@pytest.mark.parametrize("name", ["callback", pytest.param("native", marks=needs_native)])
+def test_a_custom_call_writes_a_reshaped_buffer_in_place(name, known):
+    def step(buffer, rows, n):
+        flat, n = buffer.reshape(-1, 64), np.array([3, 2]) if known else n
+        flat = so.sequence_slice(rows, flat, n, [0, 3], [7, 4000], implementation=name)
+        return flat.reshape(buffer.shape), None
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        buffer, rows = jnp.zeros((4, 2048, 64)), jnp.zeros((8, 64))
+        assert_writes_in_place(so.jit(step), buffer, rows, VECTOR[:2])
 
 
 def fill(buffer, rows, **options):

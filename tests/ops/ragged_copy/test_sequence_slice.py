@@ -62,7 +62,7 @@ def test_random_shapes_and_dtypes(implementation, copy, data):
     inner = data.draw(st.lists(st.sampled_from([1, 2, 3, 16, 0]), max_size=3))
     dtype = data.draw(st.sampled_from([x for x in DTYPES if moves(implementation, x)]))
     zero_unused = data.draw(st.booleans())
-    if jax.dtypes.itemsize_bits(dtype) < 8 and implementation == "callback":
+    if jax.dtypes.itemsize_bits(dtype) < 8 and implementation in ("callback", "native"):
         inner = [*inner, 2]
     source, destination = noise((rows[0], *inner[::-1]), dtype), noise((rows[1], *inner), dtype, 1)
     vectors = data.draw(segments(rows, np.int32, count=data.draw(st.integers(1, 40))))

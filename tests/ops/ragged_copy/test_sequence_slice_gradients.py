@@ -139,3 +139,10 @@ def test_integer_rows_beside_a_gradient():
     assert jax.grad(total)(jnp.ones(6)).tolist() == [8] * 6
     _, pull = jax.vjp(copier(), jnp.ones(6, int), jnp.ones(9, int))
     assert pull(np.zeros(9, jax.dtypes.float0))[0].dtype == jax.dtypes.float0
+
+
+def test_the_transpose_of_an_integer_copy_clears_the_written_rows(portable):
+    source, destination = jnp.ones(6, int), jnp.arange(9)
+    with so.forward_mode():
+        pull = jax.linear_transpose(copier(implementation=portable), source, destination)
+        assert_bits(pull(destination)[1], reference_vjp(source, destination, *SHARED)[1])
