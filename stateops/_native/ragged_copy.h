@@ -30,7 +30,7 @@ struct Segments {
 struct Tuning {
   Isa isa = BestIsa();
   int64_t thread_bytes = 256 << 10;  // the least work that pays for waking a thread
-  int64_t stream_bytes = 12 << 20;   // output this large would only flush the caches
+  int64_t stream_bytes = 8 << 20;    // output beyond this much bypasses the caches
   int task_shift = 18;               // log2 of the bytes in a typical task
 };
 
@@ -177,10 +177,13 @@ template <bool kZero, typename Pool>
 void Write(Pool& pool, const Tuning& tuning, const Segments& segments, int64_t row_bytes,
            const char* input, char* output) {
   Spans spans(segments, row_bytes);
-  const bool stream = spans.size >= tuning.stream_bytes;
+  // The first part stays in the caches for whatever reads it next. The rest would only evict it.
+  const double cached = std::min(1.0, static_cast<double>(tuning.stream_bytes) / (spans.size + 1));
+  const int64_t stream_from =
+      spans.begin + static_cast<int64_t>(cached * (spans.end - spans.begin));
   ForBlocks(pool, tuning, spans, spans.begin, spans.end, spans.size, [&](auto vectors, int64_t i) {
     auto write = [=](int64_t read, int64_t at, int64_t size) {
-      WriteBytes<kZero>(vectors, output + at, input + read, size, stream);
+      WriteBytes<kZero>(vectors, output + at, input + read, size, at + size > stream_from);
     };
     spans.InBlock(i, write, [=](int64_t read, int64_t size) {
       if (!kZero) PrefetchStart(input + read, size);
@@ -195,16 +198,16 @@ bool TrySpread(Pool& pool, const Tuning& tuning, const Segments& segments, int64
                const char* input, char* output) {
   Spans spans(segments, row_bytes);
   if (!spans.ascending) return false;
-  const int64_t total = segments.output_rows * row_bytes;
-  const bool stream = total >= tuning.stream_bytes;
+  const int64_t total = segments.output_rows * row_bytes, cached = tuning.stream_bytes;
   ForBlocks(pool, tuning, spans, 0, total, total, [&](auto vectors, int64_t block) {
     int64_t done = block << spans.shift;
     auto clear_until = [&](int64_t stop) {
-      if (stop > done) WriteBytes<true>(vectors, output + done, nullptr, stop - done, stream);
+      if (stop == done) return;
+      WriteBytes<true>(vectors, output + done, nullptr, stop - done, stop > cached);
     };
     auto write = [&](int64_t read, int64_t at, int64_t size) {
       clear_until(at);
-      WriteBytes<false>(vectors, output + at, input + read, size, stream);
+      WriteBytes<false>(vectors, output + at, input + read, size, at + size > cached);
       done = at + size;
     };
     spans.InBlock(block, write, [](int64_t, int64_t) {});

@@ -48,7 +48,7 @@ struct Case {
   int64_t input_rows = 1 + Below(60'000 / width), output_rows = 1 + Below(60'000 / width);
   std::vector<int32_t> n, read, write;
   Tuning tuning{static_cast<Isa>(Below(static_cast<int>(BestIsa()) + 1)), OneOf({1, 1, 1 << 14}),
-                OneOf({0, 1 << 30}), static_cast<int>(OneOf({4, 10, 14, 18}))};
+                OneOf({0, 1 << 13, 1 << 30}), static_cast<int>(OneOf({4, 10, 14, 18}))};
 
   Case() {
     using Limits = std::numeric_limits<int32_t>;
