@@ -53,7 +53,12 @@ class _Native(HostBackend):
         target, operands = str(action), [*flat(source, destination, segments), source]
         if action == "add":
             target, operands = "sum", [*operands, _values(source.dtype)]
-        return in_a_loop(lambda x: _call(case, target, x, *operands, x, aliased=True), destination)
+
+        def update(buffer: Array) -> Array:
+            return _call(case, target, buffer, *operands, buffer, aliased=True)
+
+        # As a vector, which has one layout. XLA may copy to "transpose" an axis of size 1.
+        return in_a_loop(update, destination.ravel()).reshape(destination.shape)
 
     def sum(self, case: Case, source: Array, result: Any, segments: Segments) -> Array:
         # One pass over the result, which the kernel also zeroes and, for bfloat16, rounds.

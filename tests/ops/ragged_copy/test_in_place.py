@@ -59,6 +59,14 @@ def test_a_custom_call_writes_a_reshaped_buffer_in_place(name, known):
         assert_writes_in_place(so.jit(step), buffer, rows, VECTOR[:2])
 
 
+def test_a_column_that_is_reshaped_into_a_batch_is_written_in_place():
+    def step(buffer, rows, n):
+        copy = jax.vmap(so.sequence_slice, (None, 0, 0, 0, 0))
+        return copy(rows, buffer.reshape(4, -1, 1), n, n, n).reshape(buffer.shape), None
+
+    assert_writes_in_place(so.jit(step), jnp.zeros((1 << 17, 1)), jnp.zeros((2048, 1)), VECTOR)
+
+
 def fill(buffer, rows, **options):
     def write(buffer, x):
         return so.sequence_slice(x[1][None], buffer, 1, 0, x[0], **options), None
