@@ -8,12 +8,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from timing import Row, Threaded, race, show
 
 import stateops as so
 import stateops.linen
-import stateops.nnx
 
 SLOTS, CAPACITY, HEADS, HEAD_DIM = 8, 2048, 8, 64
 OURS = stateops.linen.CachedAttention(HEADS, decode=True, capacity=CAPACITY)
@@ -109,13 +107,17 @@ def decode() -> Iterator[Row]:
     )
 
 
-def _advance(model: nnx.Module, by: jax.Array) -> None:
+def _advance(model: Any, by: jax.Array) -> None:
     for layer in model.layers:
         layer.kernel[...] += by
         layer.bias[...] += by
 
 
 def nnx_call() -> Iterator[Row]:
+    from flax import nnx  # here, so that the other suites run on a jax where it fails to import
+
+    import stateops.nnx
+
     def model() -> nnx.Module:
         zeros, rngs = nnx.initializers.zeros, nnx.Rngs(0)
         return nnx.Sequential(*(nnx.Linear(4, 4, kernel_init=zeros, rngs=rngs) for _ in range(50)))
