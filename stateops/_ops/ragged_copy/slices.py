@@ -11,7 +11,7 @@ from jax import Array, lax
 from stateops._core import bits, compat
 from stateops._core.indices import MAX_INDEX
 from stateops._core.segments import Segments
-from stateops._ops.ragged_copy.backend import GATHERS_SHARDS, Action, Backend, flat
+from stateops._ops.ragged_copy.backend import GATHERS_SHARDS, Action, Backend, flat, in_a_loop
 from stateops._ops.ragged_copy.case import Case
 
 # LLVM unrolls a copy of fewer elements than this into scalar moves, instead of vectorising it.
@@ -64,11 +64,12 @@ def write(
         )
     width = math.prod(destination.shape[segments.axis + 1 :])
     segments, view = flat(source, destination, segments), [-1, width]
-    # Older versions of XLA copy a buffer that is read or reshaped outside a loop.
-    is_one_row = len(segments.n) == 1 and (source.size == width) != (destination.size == width)
-    if is_one_row and compat.CPU_ORDERS_READS:
-        arrays = source.reshape(view), destination.reshape(view)
-        return _one_row(*arrays, segments, action).reshape(destination.shape)
+    if len(segments.n) == 1 and (source.size == width) != (destination.size == width):
+        move = functools.partial(_one_row, source.reshape(view), segments=segments, action=action)
+        buffer = destination.reshape(view)
+        # Older versions of XLA copy a buffer that is read or reshaped outside a loop.
+        buffer = move(buffer) if compat.CPU_ORDERS_READS else in_a_loop(move, buffer)
+        return buffer.reshape(destination.shape)
     if width < VECTOR and max(source.size, destination.size) <= MAX_INDEX:
         # Narrow rows are moved as runs of elements, so that a tile is one long inner loop.
         segments, view = Segments(*(x * width for x in segments)), [-1]
