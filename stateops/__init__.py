@@ -18,6 +18,7 @@ from stateops._ops.ragged_copy.api import (
 from stateops._ops.resources import Resources
 from stateops._ops.tensor_remap import tensor_remap
 from stateops._ops.variables import assign_variable, read_variable
+from stateops._rewrite.api import in_place
 from stateops._steps.jit import jit
 from stateops._steps.store import Store
 
@@ -37,6 +38,7 @@ __all__ = [
     "draw_sequence_slice",
     "explain",
     "forward_mode",
+    "in_place",
     "jit",
     "pack",
     "packed_map",

@@ -1,6 +1,7 @@
 """All that branches on the version of JAX, and the only use of `jax._src`."""
 
 import contextlib
+import importlib
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import jax
 from jax._src import checkify as _checkify
 from jax._src import config as _config
+from jax._src import core as _core
+from jax._src.interpreters import partial_eval as _partial_eval
 from jax.extend.core import Primitive
 
 _VERSION = jax.__version_info__[:3]
@@ -21,6 +24,9 @@ CPU_FUSES_WIDE_LOOPS = _VERSION >= (0, 12)
 
 # The CPU back end schedules a slice of a buffer before a write to it. Older ones copy the buffer.
 CPU_ORDERS_READS = _VERSION >= (0, 12, 2)
+
+# The CPU back end keeps an `optimization_barrier` until it has decided what to copy.
+CPU_KEEPS_BARRIERS = _VERSION >= (0, 11, 2)
 
 
 @contextlib.contextmanager
@@ -83,3 +89,80 @@ def def_checkify(primitive: Primitive, checked: Callable[..., Any]) -> None:
         return run(*context, jaxpr, enabled, error, *operands)
 
     _checkify.error_checks[primitive] = rule
+
+
+def separate_consts(jaxpr: Any) -> tuple[Any, list[Any]]:
+    """A closed jaxpr with its constants as its first arguments, and those constants."""
+    return _partial_eval.separate_consts(jaxpr)
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """The number of constants and of carries among the operands of a `scan`."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carries, _ = params["ft_in"].unpack()
+    return len(consts), len(carries)
+
+
+def scan_params(consts: int, carries: int, operands: int, results: int) -> dict[str, Any]:
+    """The parameters that tell a `scan` how its operands and results divide."""
+    if not _PUBLIC_CALLS:
+        return {"num_consts": consts, "num_carry": carries}
+    trees = importlib.import_module("jax._src.flattree")
+    inputs, outputs = (consts, carries, operands - consts - carries), (carries, results - carries)
+    return {
+        "ft_in": trees.pack(tuple(map(trees.nones, inputs))),
+        "ft_out": trees.pack(tuple(map(trees.nones, outputs))),
+    }
+
+
+@contextlib.contextmanager
+def manual_axes_in_scope() -> Iterator[None]:
+    """Lets code be traced as in the body of the `shard_map` whose mesh is the current one."""
+    mesh = jax.sharding.get_abstract_mesh()
+    axes = [(name, mesh.shape[name]) for name in mesh.manual_axes]
+    with _core.extend_axis_env_nd(axes), _config._check_vma(bool(axes)):
+        yield
+
+
+_PUBLIC_CALLS = hasattr(jax.extend.core, "register_call_primitive_rules")
+
+
+def call_primitive(name: str) -> Primitive:
+    """A primitive that calls its `call_jaxpr` and survives transformations. It has no lowering."""
+    if not _PUBLIC_CALLS:
+        return _closed_call_primitive(name)
+    primitive = Primitive(name)
+    core: Any = jax.extend.core
+    core.register_call_primitive_rules(primitive)
+    _checkify.error_checks[primitive] = _checkify.error_checks[vars(_core)["eval_jaxpr_p"]]
+    return primitive
+
+
+def _closed_call_primitive(name: str) -> Primitive:
+    """As `call_primitive`, from the rules of `closed_call`."""
+    core: Any = _core
+    ad = importlib.import_module("jax._src.interpreters.ad")
+    discharge = importlib.import_module("jax._src.state.discharge")
+
+    class Call(core.ClosedCallPrimitive):
+        def bind_with_trace(self, trace: Any, args: Any, avals: Any, params: Any, /) -> Any:
+            if type(trace).__name__ != "ShardMapTrace":
+                return super().bind_with_trace(trace, args, avals, params)
+            with core.set_current_trace(trace):  # an eager `shard_map` refuses calls
+                return params["subfuns"][0].call_wrapped(*args)
+
+    primitive, model = Call(name), core.closed_call_p
+    primitive.def_impl(model.impl)
+    primitive.def_effectful_abstract_eval(model.abstract_eval)
+    partial_eval_rules = _partial_eval.partial_eval_jaxpr_custom_rules
+    for rules in (core.custom_typechecks, partial_eval_rules, _partial_eval.dce_rules):
+        rules[primitive] = rules[model]
+    discharge._discharge_rules[primitive] = discharge._discharge_rules[model]
+
+    def transpose(cotangents: Any, *args: Any, call_jaxpr: Any) -> None:
+        jaxpr, consts = separate_consts(call_jaxpr)
+        ad.call_transpose_fancy(primitive, cotangents, *consts, *args, call_jaxpr=jaxpr.jaxpr)
+
+    ad.fancy_transposes[primitive] = transpose
+    return primitive
