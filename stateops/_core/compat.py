@@ -28,6 +28,9 @@ CPU_ORDERS_READS = _VERSION >= (0, 12, 2)
 # The CPU back end keeps an `optimization_barrier` until it has decided what to copy.
 CPU_KEEPS_BARRIERS = _VERSION >= (0, 11, 2)
 
+# The CPU back end lets any branch of a `cond` update a buffer in place.
+CPU_BRANCHES_IN_PLACE = _VERSION >= (0, 11, 2)
+
 
 @contextlib.contextmanager
 def quiet_triton() -> Iterator[None]:

@@ -7,7 +7,7 @@ from typing import Any
 from jax.extend import source_info_util
 
 from stateops._dispatch.target import Target
-from stateops._rewrite import dtypes, layers, masks, reads, selects, sparse
+from stateops._rewrite import branches, dtypes, layers, masks, reads, selects, sparse
 from stateops._rewrite.graph import Graph, Missed, Node, Value
 from stateops._rewrite.writes import SCATTERS
 
@@ -32,6 +32,7 @@ _DONE: dict[Rule, str] = {
     layers.put_back: "a layer is written inside its stack",
     layers.restack: "the layers are written inside their stack",
     sparse.update_rows: "a sparse update touches only its rows",
+    branches.split_cond: "each branch that writes has a cond of its own",
     dtypes.cast_rows: "only the written rows are cast",
     dtypes.use_kernel: "a write goes through the kernel of sequence_slice",
     reads.order_reads: "the reads of the old value come before the write",
@@ -82,6 +83,8 @@ class _Run:
     def finish(self, graph: Graph) -> None:
         """Makes the writes ones that XLA does in place. That hides them from the other rules."""
         for node in graph.nodes():
+            if node.name == "cond":
+                self.attempt(branches.split_cond, graph, node, self.target)
             if node.name in SCATTERS or node.name == "dynamic_update_slice":
                 self.attempt(dtypes.use_kernel, graph, node, self.target)
         for node in graph.nodes():

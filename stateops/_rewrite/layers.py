@@ -72,7 +72,7 @@ class _Step:
     new: Value
 
 
-def _steps(value: Value) -> tuple[Value, list[_Step]]:
+def steps_to(value: Value) -> tuple[Value, list[_Step]]:
     """The value from which steps make `value`, and those steps in order."""
     steps = []
     while (node := (value := bare(value)).node) is not None:
@@ -94,7 +94,7 @@ def _carried(node: Node, result: int) -> int | None:
         return None
     positions = set()
     for body in node.bodies if node.name == "cond" else node.bodies[-1:]:
-        origin, _ = _steps(body.output.operands[result])
+        origin, _ = steps_to(body.output.operands[result])
         positions.add(body.inputs.index(origin) if origin in body.inputs else None)
     position = positions.pop()
     if positions or position is None or node.operands.count(node.operands[position]) > 1:
@@ -145,7 +145,7 @@ def _open_body(body: Graph, node: Node, position: int, result: int | None, layer
     """Has `body` take the stack as its input `position`, and return it as its output `result`."""
     old, stack = body.inputs[position], Value(node.operands[position].aval)
     body.inputs[position] = stack
-    steps = [] if result is None else _steps(body.output.operands[result])[1]
+    steps = [] if result is None else steps_to(body.output.operands[result])[1]
     (read,) = body.emit(node, lambda: layer.read(stack, old.shape))
     body.replace(old, read)
     if result is not None:
@@ -158,7 +158,7 @@ def carry_layers(graph: Graph, node: Node) -> Value | None:
     (body,), first_x = node.bodies, node.consts + node.carries
     xs = {body.inputs[i]: i for i in range(first_x, len(body.inputs))}
     for result in range(node.carries, len(node.results)):
-        origin, steps = _steps(body.output.operands[result])
+        origin, steps = steps_to(body.output.operands[result])
         if origin in xs and steps and is_large(stack := node.operands[xs[origin]]):
             if stack.shape == node.results[result].shape and node.results[result].users:
                 break
@@ -196,7 +196,7 @@ def put_back(graph: Graph, node: Node) -> Value | None:
     write = Write.of(node.results[0])
     if not (write and write.sets and write.count == 1 and is_large(stack := write.buffer)):
         return None
-    origin, steps = _steps(write.updates)
+    origin, steps = steps_to(write.updates)
     layer = _taken_from(origin, stack)
     if not steps or not layer or layer.sizes != write.sizes:
         return None
@@ -222,7 +222,7 @@ def restack(graph: Graph, node: Node) -> Value | None:
     (result,), axis = node.results, node.params["axis" if node.name == "stack" else "dimension"]
     if not is_large(result):
         return None
-    origins, steps = zip(*map(_steps, node.operands), strict=True)
+    origins, steps = zip(*map(steps_to, node.operands), strict=True)
     if not any(steps) or not origins[0].node or not origins[0].node.operands:
         return None
     stack, layers, start = origins[0].node.operands[0], [], 0

@@ -133,27 +133,32 @@ def _barrier(graph: Graph, node: Node, position: int, read: Value) -> None:
 
 def _cond_fence(graph: Graph, node: Node, position: int, read: Value) -> None:
     """A `cond` that XLA can't see through returns the read, and a flag that the write needs."""
-    if node.name in _WRITES:
-        needed = [_WRITES[node.name][1]]
-    else:
-        used = [any(x.inputs[i].users for x in node.bodies) for i in range(len(node.operands))]
-        plain = [isinstance(x.dtype, np.dtype) and not is_large(x) for x in node.operands]
-        needed = [0] if node.name == "cond" else list(np.flatnonzero(np.logical_and(used, plain)))
-    if not needed:
-        raise Missed(
-            "the loop has no small operand that could wait for the read", node.operands[position]
-        )
+    if (needed := _small_operand(node)) is None:
+        raise Missed("the loop has no small operand to wait with", node.operands[position])
 
     def fence() -> tuple[Array, Array]:
         x = read.load()
         never = opaque_false(lax.slice(x, [0] * x.ndim, [1] * x.ndim)).reshape(())
         return lax.cond(never, lambda: (jnp.zeros_like(x), True), lambda: (x, False))
 
+    def tie() -> Array:
+        x = node.operands[needed].load()
+        return bits.select(flag.load(), (x == 0).astype(x.dtype), x)  # never equal, so never folded
+
     users = list(read.users)
     fenced, flag = graph.emit(node, fence)
     graph.replace(read, fenced, users)
-    operand = node.operands[needed[0]]
-    (tied,) = graph.emit(
-        node, lambda: bits.select(flag.load(), jnp.zeros_like(operand.load()), operand.load())
-    )
-    node.set(needed[0], tied)
+    node.set(needed, *graph.emit(node, tie))
+
+
+def _small_operand(node: Node) -> int | None:
+    """The position of an operand that XLA can't run `node` without, and that is cheap to change."""
+    if node.name in _WRITES:
+        return _WRITES[node.name][1]
+    if node.name == "cond":
+        return 0
+    for i, x in enumerate(node.operands):
+        used = any(body.inputs[i].users for body in node.bodies)
+        if used and isinstance(x.dtype, np.dtype) and x.size and not is_large(x):
+            return i
+    return None

@@ -130,9 +130,9 @@ def update_rows(graph: Graph, node: Node) -> Value | None:
         corner = Windows(buffer.shape, sizes, {}, kept[:1]).corners()
         rest = term.compute(dense, corner, {}).reshape(())
         return lax.cond(
-            rest == 0,
-            lambda: x,
+            rest != 0,
             lambda: windows.write(combine(x, lax.broadcast(rest, x.shape)), rows),
+            lambda: x,
         )
 
     graph.replace(result, *graph.emit(node, rewritten))
