@@ -11,6 +11,7 @@ import buffers
 import copies
 import jax
 import layers
+import rewrites
 import sharded
 import steps
 import verdicts
@@ -33,6 +34,10 @@ SUITES = {
     "nnx": layers.nnx_call,
     "verdicts": verdicts.growth,
     "analysis": verdicts.analysis,
+    "in_place_traps": rewrites.cured_traps,
+    "in_place_decode": rewrites.decode,
+    "in_place_replay": rewrites.replay,
+    "in_place_gradients": rewrites.gradients,
 }
 
 

@@ -6,6 +6,7 @@ is known.
 """
 
 import functools
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -70,6 +71,11 @@ def in_place(fun: Callable[Args, Result]) -> Callable[Args, Result]:
         flat.__name__ = getattr(fun, "__name__", "in_place")
         jaxpr = jax.make_jaxpr(flat)(*arrays)
         if mutates:  # as under `nnx.jit`, where the caller reads the objects that it passed
+            warnings.warn(
+                f"in_place leaves {flat.__name__} as it is, because it assigns to an argument that "
+                "it doesn't return. Return the objects that it changes, and use those.",
+                stacklevel=2,
+            )
             return fun(*args, **kwargs)
         assert with_outputs is not None
         return with_outputs(_call(jaxpr, arrays))
@@ -136,7 +142,7 @@ def _rewritten(jaxpr: Any, target: Target) -> Any:
     return results[target] or jaxpr
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call_jaxpr: Any) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call_jaxpr: Any, **_: Any) -> Any:
     platform, *others = ctx.platforms or ctx.module_context.platforms
     target = lowering_target("several platforms" if others else platform, ctx)
     jaxpr = _rewritten(call_jaxpr, target)

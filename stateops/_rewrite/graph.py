@@ -244,7 +244,8 @@ class Graph:
                 _typed_as(x, y.aval, eqns) for x, y in zip(outvars, old.outvars, strict=True)
             ]
         invars = read(self.inputs if inputs is None else inputs)
-        jaxpr = Jaxpr([], invars, outvars, eqns, old.effects, old.debug_info.with_unknown_names())
+        names = old.debug_info.with_unknown_names()
+        jaxpr = Jaxpr([], invars, outvars, eqns, old.effects, names, old.is_high)
         return ClosedJaxpr(jaxpr, ()) if hasattr(self.jaxpr, "consts") else jaxpr
 
 

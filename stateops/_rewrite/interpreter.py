@@ -7,9 +7,9 @@ from typing import Any
 from jax.extend import source_info_util
 
 from stateops._dispatch.target import Target
-from stateops._rewrite import branches, dtypes, layers, masks, reads, selects, sparse
+from stateops._rewrite import branches, dtypes, fusion, layers, masks, reads, selects, sparse
 from stateops._rewrite.graph import Graph, Missed, Node, Value
-from stateops._rewrite.writes import SCATTERS
+from stateops._rewrite.writes import WRITES
 
 # A rule returns the buffer whose update it rewrote, or `None` if the node isn't of its kind. It
 # raises `Missed` before it has changed anything.
@@ -35,6 +35,7 @@ _DONE: dict[Rule, str] = {
     branches.split_cond: "each branch that writes has a cond of its own",
     dtypes.cast_rows: "only the written rows are cast",
     dtypes.use_kernel: "a write goes through the kernel of sequence_slice",
+    fusion.write_once: "a write is not repeated inside a slice of its result",
     reads.order_reads: "the reads of the old value come before the write",
 }
 
@@ -58,9 +59,9 @@ def rewrite(jaxpr: Any, target: Target) -> tuple[Any, list[Note]]:
         return jaxpr, [Note("rewrite", False, str(missed), "", None)]
     run = _Run(target)
     run.simplify(graph)
+    run.missed = {key: note for key, note in run.missed.items() if key[0].alive}
     run.finish(graph)
-    notes = run.made + [note for (node, *_), note in run.missed.items() if node.alive]
-    return graph.to_jaxpr() if run.made else jaxpr, notes
+    return graph.to_jaxpr() if run.made else jaxpr, [*run.made, *run.missed.values()]
 
 
 class _Run:
@@ -85,13 +86,17 @@ class _Run:
         for node in graph.nodes():
             if node.name == "cond":
                 self.attempt(branches.split_cond, graph, node, self.target)
-            if node.name in SCATTERS or node.name == "dynamic_update_slice":
+            if node.name in WRITES:
                 self.attempt(dtypes.use_kernel, graph, node, self.target)
         for node in graph.nodes():
             for position in reads.overwritten(node):
                 self.attempt(reads.order_reads, graph, node, self.target, position)
             for body in node.bodies:
                 self.finish(body)
+        # XLA rarely repeats a write for a small slice, but the slices that we add provoke it.
+        for node in graph.nodes():
+            if node.name in WRITES:
+                self.attempt(fusion.write_once, graph, node, self.target, bool(self.made))
 
     def attempt(self, rule: Rule, graph: Graph, node: Node, *args: Any) -> None:
         def note(made: bool, reason: str, buffer: Value | None) -> Note:

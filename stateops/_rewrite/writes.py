@@ -16,6 +16,12 @@ from stateops._rewrite.graph import Node, Value
 from stateops._rewrite.values import DEPTH, ELEMENTWISE, Axes, reshaped_from, unbroadcast
 
 SCATTERS = {"scatter", *(f"scatter-{op}" for op in ("add", "sub", "mul", "min", "max"))}
+WRITES = {*SCATTERS, "dynamic_update_slice"}
+SLICES = {"slice", "dynamic_slice", "unstack", "split"}
+_PASS_ON = WRITES | {
+    *("reshape", "squeeze", "broadcast_in_dim", "stack", "concatenate"),
+    *("select_n", "add", "add_any", "sub"),
+}
 _MODES = lax.GatherScatterMode
 # Finding a window costs about as much as streaming through this many elements.
 WINDOW_COST = 32
@@ -108,7 +114,9 @@ class Windows:
             key = key * self.shape[axis] + self.start(axis)
         if len(key) <= _FEW:
             return (key[None] < key[:, None]).sum(1, np.int32)
-        return jnp.searchsorted(jnp.sort(key), key).astype(np.int32)
+        key, order = lax.sort_key_val(key, lax.iota(np.int32, len(key)))
+        distinct = lax.cumsum(jnp.pad(key[1:] != key[:-1], (1, 0)).astype(np.int32))
+        return jnp.zeros_like(order).at[order].set(distinct)
 
 
 def apply(node: Node, operands: Sequence[Array]) -> Array:
@@ -209,10 +217,11 @@ def history(value: Value) -> tuple[Value, list[Write]]:
 def is_buffer(value: Value) -> bool:
     """Whether `value` is in memory anyway. XLA would otherwise compute it where it is used."""
     while (node := value.node) and not node.bodies:
-        passes = node.name in SCATTERS or node.name in _KEEP_MEMORY or reshaped_from(value)
-        if not passes:
+        if node.name in ("optimization_barrier", "ragged_copy"):
+            return True
+        if node.name not in (*WRITES, *SLICES) and not reshaped_from(value):
             return False
-        value = node.operands[node.name == "ragged_copy"]
+        value = node.operands[0]
     return value.constant is None
 
 
@@ -222,16 +231,11 @@ def is_stored(value: Value) -> bool:
     stack = list(value.users)
     while stack:
         node = stack.pop()
-        if node.name == "output" or node.bodies:
+        if node.name in ("output", "optimization_barrier") or node.bodies:
             return True
-        if node not in seen and (node.name in SCATTERS or node.name in _PASS_ON):
+        if node not in seen and node.name in _PASS_ON:
             seen.add(node)
             stack += node.results[0].users
     return False
 
 
-_KEEP_MEMORY = {"dynamic_update_slice", "ragged_copy", "slice", "dynamic_slice", "unstack"}
-_PASS_ON = {
-    *("dynamic_update_slice", "reshape", "squeeze", "broadcast_in_dim", "stack", "concatenate"),
-    *("select_n", "add", "add_any", "sub"),
-}
