@@ -82,7 +82,11 @@ class _Run:
                     self.attempt(rule, graph, node)
 
     def finish(self, graph: Graph) -> None:
-        """Makes the writes ones that XLA does in place. That hides them from the other rules."""
+        """Makes the writes ones that XLA does in place. That hides them from the other rules.
+
+        XLA copes with a plain read beside a write, so a healthy program is left as it is. It often
+        doesn't with those that rules add, so after the first rewrite nothing is left to it.
+        """
         for node in graph.nodes():
             if node.name == "cond":
                 self.attempt(branches.split_cond, graph, node, self.target)
@@ -90,10 +94,9 @@ class _Run:
                 self.attempt(dtypes.use_kernel, graph, node, self.target)
         for node in graph.nodes():
             for position in reads.overwritten(node):
-                self.attempt(reads.order_reads, graph, node, self.target, position)
+                self.attempt(reads.order_reads, graph, node, self.target, position, bool(self.made))
             for body in node.bodies:
                 self.finish(body)
-        # XLA rarely repeats a write for a small slice, but the slices that we add provoke it.
         for node in graph.nodes():
             if node.name in WRITES:
                 self.attempt(fusion.write_once, graph, node, self.target, bool(self.made))

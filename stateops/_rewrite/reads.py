@@ -14,18 +14,18 @@ from stateops._core.ordering import opaque_false
 from stateops._dispatch.target import Target
 from stateops._rewrite.graph import Graph, Missed, Node, Value
 from stateops._rewrite.values import is_large, reshaped_from
-from stateops._rewrite.writes import SCATTERS, is_buffer
+from stateops._rewrite.writes import SCATTERS, WRITES, is_buffer
 
 # For each write, the positions of its buffer and of an operand that it can't do without.
-_WRITES = dict.fromkeys(SCATTERS, (0, 2)) | {"dynamic_update_slice": (0, 1), "ragged_copy": (1, 2)}
+_OPERANDS = dict.fromkeys(SCATTERS, (0, 2)) | {"dynamic_update_slice": (0, 1), "ragged_copy": (1, 2)}
 # XLA computes these once. It may repeat any other operation inside each of its users.
 _COMPUTED_ONCE = ("dot_general", "conv_", "reduce", "argm", "sort", "top_k", "cum", "ragged_")
 
 
 def overwritten(node: Node) -> list[int]:
     """The positions of the large operands of `node` that it writes a part of."""
-    if node.name in _WRITES:
-        positions = [_WRITES[node.name][0]]
+    if node.name in _OPERANDS:
+        positions = [_OPERANDS[node.name][0]]
     elif node.name in ("scan", "while"):
         positions = list(range(node.consts, node.consts + node.carries))
     else:
@@ -52,8 +52,10 @@ def _views(value: Value) -> list[Value]:
     return views
 
 
-def order_reads(graph: Graph, node: Node, target: Target, position: int) -> Value | None:
-    """Orders the reads of an operand of `node` before it."""
+def order_reads(
+    graph: Graph, node: Node, target: Target, position: int, thorough: bool
+) -> Value | None:
+    """Orders the reads of an operand of `node` before it: if `thorough`, those XLA might too."""
     buffer = node.operands[position]
     while source := reshaped_from(buffer):
         buffer = source
@@ -76,15 +78,17 @@ def order_reads(graph: Graph, node: Node, target: Target, position: int) -> Valu
     if any(_overwrites(user, view) for user in users for view in views):
         raise Missed("the old value is written twice, in different ways", buffer)
 
-    reads = _reads(nodes, views, later)
-    reach = {x: _fused_into(x) for x in reads}
-    # A read that the write uses is in order, unless XLA repeats it for another user.
-    reads = [x for x in reads if x.node not in earlier or reach[x] - earlier]
+    # A read that the write uses is in order, unless XLA repeats it inside another user.
+    reach = {x: _fused_into(x) for x in _reads(nodes, views, later)}
+    reads = [x for x in reach if x.node not in earlier or reach[x] - earlier]
     on_cpu = target.platform == "cpu"
-    if on_cpu and compat.CPU_ORDERS_READS and node.name in _WRITES and node.name != "ragged_copy":
+    if on_cpu and compat.CPU_ORDERS_READS and node.name in WRITES:
         # XLA orders them itself, unless it fuses one with something that follows the write.
         reads = reads if any(reach[x] & later - {node, graph.output} for x in reads) else []
     fence = _cond_fence if on_cpu and not compat.CPU_KEEPS_BARRIERS else _barrier
+    if fence is _barrier and (reads or thorough):
+        # A barrier renames the buffer, and XLA copies one that a fusion gets under two names.
+        reads = [x for x in reach if reach[x] or x.node not in earlier]
     for read in reads:
         fence(graph, node, position, read)
     return buffer if reads else None
@@ -92,7 +96,7 @@ def order_reads(graph: Graph, node: Node, target: Target, position: int) -> Valu
 
 def _is_fused(node: Node) -> bool:
     """Whether XLA may compute `node` inside each of its users."""
-    once = node.bodies or node.name in _WRITES or node.name.startswith(_COMPUTED_ONCE)
+    once = node.bodies or node.name in _OPERANDS or node.name.startswith(_COMPUTED_ONCE)
     return bool(node.eqn) and not once and not node.eqn.effects
 
 
@@ -153,8 +157,8 @@ def _cond_fence(graph: Graph, node: Node, position: int, read: Value) -> None:
 
 def _small_operand(node: Node) -> int | None:
     """The position of an operand that XLA can't run `node` without, and that is cheap to change."""
-    if node.name in _WRITES:
-        return _WRITES[node.name][1]
+    if node.name in _OPERANDS:
+        return _OPERANDS[node.name][1]
     if node.name == "cond":
         return 0
     for i, x in enumerate(node.operands):
