@@ -67,15 +67,23 @@ def cured_traps() -> Iterator[Row]:
 
 
 class _Block(nn.Module):
+    heads: int
+
     @nn.compact
     def __call__(self, x: Array, _: None) -> tuple[Array, None]:
-        return x + nn.MultiHeadDotProductAttention(8, decode=True)(x), None
+        return x + nn.MultiHeadDotProductAttention(self.heads, decode=True)(x), None
 
 
 def decode() -> Iterator[Row]:
-    """Flax's own attention and cache under `nn.scan`: 12 layers of 2,048 rows, 8 heads of 64."""
-    model = nn.scan(_Block, {"params": 0, "cache": 0}, split_rngs={"params": True}, length=12)()
-    types = jax.eval_shape(model.init, jax.random.key(0), jnp.zeros((1, 2048, 512)), None)
+    """Flax's own attention and cache under `nn.scan`: 12 layers of 2,048 rows, heads of 64."""
+    for slots, heads in ((1, 8), (4, 2), (8, 1)):
+        yield from _decode(slots, heads)
+
+
+def _decode(slots: int, heads: int) -> Iterator[Row]:
+    stack = nn.scan(_Block, {"params": 0, "cache": 0}, split_rngs={"params": True}, length=12)
+    model, whole = stack(heads), jax.ShapeDtypeStruct((slots, 2048, 64 * heads), jnp.float32)
+    types = jax.eval_shape(model.init, jax.random.key(0), whole, None)
     params = jax.tree.map(lambda x: _normal(*x.shape) / 32, types["params"])
     cache = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), types["cache"])
 
@@ -83,8 +91,8 @@ def decode() -> Iterator[Row]:
         (y, _), new = model.apply({"params": params, "cache": cache}, x, None, mutable="cache")
         return new["cache"], y
 
-    args = cache, params, _normal(1, 1, 512)
-    yield _gain("Flax decoding under nn.scan", _versus(step, *args), 2)
+    args = cache, params, _normal(slots, 1, 64 * heads)
+    yield _gain(f"Flax decoding under nn.scan, {slots} x {heads} heads", _versus(step, *args), 2)
     size = sum(x.nbytes for x in jax.tree.leaves(cache))
     before, after = (
         jax.jit(f, donate_argnums=0).lower(*args).compile().memory_analysis().temp_size_in_bytes
@@ -136,10 +144,14 @@ def gradients() -> Iterator[Row]:
     yield _gain("grad of a scan that reads and writes 1,024 rows", times, None)
 
 
+def _copy(x: Any) -> Any:
+    return jax.new_ref(x[...]) if isinstance(x, jax.Ref) else jnp.copy(x)
+
+
 def _third_party(built: Any, transform: Callable[[Any], Any]) -> tuple[Any, Threaded]:
     """The step under `jax.jit` with its state donated, whichever way its library compiles it."""
-    args, where = list(built.args), built.state_argnums
-    is_ref = any(isinstance(args[i], jax.Ref) for i in where)
+    where = built.state_argnums
+    is_ref = any(isinstance(built.args[i], jax.Ref) for i in where)
     mutates = not is_ref and built.advance(built.args, [None] * 9) is built.args
 
     def is_traced(x: Any) -> bool:
@@ -165,7 +177,7 @@ def _third_party(built: Any, transform: Callable[[Any], Any]) -> tuple[Any, Thre
         return [traced(x) for x in state], traced(output)
 
     compiled = jax.jit(step, donate_argnums=() if is_ref else where)
-    arrays = [traced(x) for x in args]
+    arrays = [[_copy(x) for x in traced(tree)] for tree in built.args]
 
     def advance(last: Any) -> Any:
         for i, state in zip(where, last[0], strict=False):
@@ -187,7 +199,8 @@ _SIDES: dict[str, Any] = {"as it is": lambda fun: fun, "in place": so.in_place}
 def third_party(names: tuple[str, ...] = ("",)) -> Iterator[Row]:
     """Every step of the suite gives equal results. The healthy ones should keep their time."""
     for case in _cases(names):
-        runs = {name: _third_party(case.build(1), side)[1] for name, side in _SIDES.items()}
+        built = case.build(1)
+        runs = {name: _third_party(built, side)[1] for name, side in _SIDES.items()}
         pairs = zip(*(jax.tree.leaves(run()) for run in runs.values()), strict=True)
         unequal = sum(not jnp.all((x == y) | (x != x) & (y != y)) for x, y in pairs)
         yield Row(f"{case.name}: unequal results", unequal, 0)

@@ -85,11 +85,7 @@ def in_place(fun: Callable[Args, Result]) -> Callable[Args, Result]:
 
 def _split(tree: Any) -> tuple[list[Array], Callable[[Any], Any]]:
     """The JAX arrays in `tree`, and a function that puts others in their places."""
-
-    def is_static(x: Any) -> bool:  # such a subtree is handed on as the same object
-        return not any(isinstance(leaf, Array) for leaf in jax.tree.leaves(x))
-
-    leaves, treedef = jax.tree.flatten(tree, is_leaf=is_static)
+    leaves, treedef = jax.tree.flatten(tree)
 
     def merge(arrays: Any) -> Any:
         rest = iter(arrays)
@@ -100,7 +96,10 @@ def _split(tree: Any) -> tuple[list[Array], Callable[[Any], Any]]:
 
 def _loses_update(argument: Any, before: list[Array], outputs: list[Array]) -> bool:
     """Whether the function has assigned to its copy of `argument`, and doesn't return that."""
-    after = [id(x) for x in _split(argument)[0]]
+    try:
+        after = [id(x) for x in _split(argument)[0]]
+    except ValueError:  # an Equinox `State` that has been used up
+        return False
     return after != [id(x) for x in before] and not set(after) <= set(map(id, outputs))
 
 

@@ -1,6 +1,6 @@
-"""A write is made once, for the CPU back ends that would repeat it inside a slice of its result.
+"""A write is made once, where XLA's CPU back end might repeat it inside a reader of its result.
 
-That slice then reads the old buffer, which XLA therefore copies. A barrier after the write prevents
+That reader then reads the old buffer, which XLA therefore copies. A barrier after the write prevents
 it. Where barriers are dropped too early, the write gets a second window, which is never written,
 since a true scatter isn't repeated. Neither changes a value, so both are always safe.
 """
@@ -15,15 +15,21 @@ from stateops._rewrite.values import is_large, require_untyped_sharding
 from stateops._rewrite.writes import SLICES, Windows, Write, is_buffer, is_stored
 
 
-def write_once(graph: Graph, node: Node, target: Target, any_slice: bool) -> Value | None:
-    """Rewrites a write of one window whose result has a large slice, or `any_slice`, taken."""
+def write_once(graph: Graph, node: Node, target: Target, thorough: bool) -> Value | None:
+    """Rewrites a write of one window that a large slice reads or, if `thorough`, anything."""
     (result,) = node.results
-    if target.platform != "cpu" or compat.CPU_ORDERS_READS or not is_large(result):
-        return None
-    slices = [x for user in result.users if user.name in (*SLICES, "gather") for x in user.results]
-    if not any(any_slice or is_large(x) for x in slices):
+    if (
+        target.platform != "cpu"
+        or not is_large(result)
+        or (compat.CPU_ORDERS_READS and not thorough)
+    ):
         return None
     write, users = Write.of(result), list(result.users)
+    # In an unrolled `scan`, the next iteration is a reader too.
+    unrolled = graph.parent is not None and graph.parent[1].params.get("unroll", 1) != 1
+    readers = [x for x in users if _may_repeat(x) or (unrolled and x is graph.output)]
+    if not any(thorough or (x.name in SLICES and is_large(x.results[0])) for x in readers):
+        return None
     if not (write and write.count == 1 and is_buffer(result) and is_stored(result)):
         return None
 
@@ -40,3 +46,11 @@ def write_once(graph: Graph, node: Node, target: Target, any_slice: bool) -> Val
         (new,) = graph.emit(node, twice)
     graph.replace(result, new, users)
     return write.buffer
+
+
+def _may_repeat(user: Node) -> bool:
+    """Whether XLA may fuse a write into `user`. A write that does arithmetic has a slice in it."""
+    if user.name in ("output", "optimization_barrier") or user.bodies:
+        return False
+    write = Write.of(user.results[0]) if user.results else None
+    return not (write and write.sets)

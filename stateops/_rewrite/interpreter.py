@@ -35,7 +35,7 @@ _DONE: dict[Rule, str] = {
     branches.split_cond: "each branch that writes has a cond of its own",
     dtypes.cast_rows: "only the written rows are cast",
     dtypes.use_kernel: "a write goes through the kernel of sequence_slice",
-    fusion.write_once: "a write is not repeated inside a slice of its result",
+    fusion.write_once: "a write is not repeated inside a reader of its result",
     reads.order_reads: "the reads of the old value come before the write",
 }
 

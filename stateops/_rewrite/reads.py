@@ -17,7 +17,10 @@ from stateops._rewrite.values import is_large, reshaped_from
 from stateops._rewrite.writes import SCATTERS, WRITES, is_buffer
 
 # For each write, the positions of its buffer and of an operand that it can't do without.
-_OPERANDS = dict.fromkeys(SCATTERS, (0, 2)) | {"dynamic_update_slice": (0, 1), "ragged_copy": (1, 2)}
+_OPERANDS = dict.fromkeys(SCATTERS, (0, 2)) | {
+    "dynamic_update_slice": (0, 1),
+    "ragged_copy": (1, 2),
+}
 # XLA computes these once. It may repeat any other operation inside each of its users.
 _COMPUTED_ONCE = ("dot_general", "conv_", "reduce", "argm", "sort", "top_k", "cum", "ragged_")
 

@@ -237,5 +237,3 @@ def is_stored(value: Value) -> bool:
             seen.add(node)
             stack += node.results[0].users
     return False
-
-

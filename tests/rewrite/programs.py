@@ -174,7 +174,9 @@ def sparse(c, block, x, seen, inputs):
     term = term if scale is None else scale * term
     if x.dtype == np.float32 and c.random() < 0.2:
         term = term / c.choice([2, c.flags().astype(x.dtype)])
-    return c.choice([lambda: x + term, lambda: term + x, lambda: x - term, lambda: term - x])(), seen
+    return c.choice(
+        [lambda: x + term, lambda: term + x, lambda: x - term, lambda: term - x]
+    )(), seen
 
 
 @statement
@@ -260,7 +262,11 @@ class Generator:
     def block(self, depth):
         kinds = [write] * 8 + [read, read, mask, mask, sparse, sparse, cast]
         if depth > 0:
-            kinds += [read_old, select, select, layers, layers, layers] * 3 + [branch, loop, call] * 2
+            kinds += [read_old, select, select, layers, layers, layers] * 3 + [
+                branch,
+                loop,
+                call,
+            ] * 2
             kinds += [gradient]
         count = self.rng.choice([1, 1, 2])
         statements = [self.rng.choice(kinds[6 * (depth > 2) :])(self, depth) for _ in range(count)]

@@ -23,7 +23,9 @@ def evaluate(jaxpr, *args):
     env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
     def read(atoms):
-        return [np.asarray(x.val, x.aval.dtype) if isinstance(x, Literal) else env[x] for x in atoms]
+        return [
+            np.asarray(x.val, x.aval.dtype) if isinstance(x, Literal) else env[x] for x in atoms
+        ]
 
     for eqn in (eqn for eqn in jaxpr.eqns if eqn.outvars):
         with np.errstate(all="ignore"):

@@ -28,7 +28,10 @@ def sweep(seeds, compiled):
     made = collections.Counter()
     for seed in seeds:
         jaxpr = jax.make_jaxpr(programs.program(seed))(*programs.arguments(seed))
-        with mock.patch.object(values, "MIN_BYTES", 16), mock.patch.object(writes, "WINDOW_COST", 0):
+        with (
+            mock.patch.object(values, "MIN_BYTES", 16),
+            mock.patch.object(writes, "WINDOW_COST", 0),
+        ):
             rewritten, notes = rewrite(jaxpr, Target("cpu"))
         made.update({note.rule for note in notes if note.made} | {"programs"})
         if rewritten is jaxpr:

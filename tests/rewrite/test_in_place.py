@@ -50,7 +50,7 @@ def test_static_arguments_and_results_pass_through():
     assert inspect.signature(ours) == inspect.signature(fun)
     extra = [marker, np.arange(2.0)]
     result = ours(table(), jnp.int32(3), "text", times=2, extra=extra)
-    assert (result["how"], result["count"]) == ("text", 3) and result["extra"] is extra
+    assert (result["how"], result["count"]) == ("text", 3) and result["extra"][1] is extra[1]
     compiled = jax.jit(ours, static_argnames=("how", "times"))
     assert_equal(compiled(table(), 3, None, times=2)["x"], result["x"])
 
@@ -218,7 +218,9 @@ def test_shardings_are_kept(kind):
 
 
 def test_it_runs_in_an_eager_shard_map():
-    double = jax.shard_map(so.in_place(lambda x: 2 * x), mesh=mesh_of((2,)), in_specs=jax.P("x"), out_specs=jax.P("x"))
+    double = jax.shard_map(
+        so.in_place(lambda x: 2 * x), mesh=mesh_of((2,)), in_specs=jax.P("x"), out_specs=jax.P("x")
+    )
     np.testing.assert_array_equal(double(jnp.arange(2)), [0, 2])
 
 

@@ -173,7 +173,9 @@ def test_sgd_needs_no_temporary_like_the_table():
         return x - 0.5 * jax.grad(lambda x: (x[ids] * x[ids + 1]).sum())(x)
 
     args = jnp.round(table(16).reshape(-1, WIDTH) * 8), np.arange(600) % 400
-    old, new = (jax.jit(f, donate_argnums=0).lower(*args).compile() for f in (step, so.in_place(step)))
+    old, new = (
+        jax.jit(f, donate_argnums=0).lower(*args).compile() for f in (step, so.in_place(step))
+    )
     assert new.memory_analysis().temp_size_in_bytes < old.memory_analysis().temp_size_in_bytes
     assert_equal(new(jnp.copy(args[0]), args[1]), old(*args))
 
