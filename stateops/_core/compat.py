@@ -1,6 +1,7 @@
 """All that branches on the version of JAX, and the only use of `jax._src`."""
 
 import contextlib
+import copy
 import importlib
 import traceback
 import warnings
@@ -12,7 +13,7 @@ from jax._src import checkify as _checkify
 from jax._src import config as _config
 from jax._src import core as _core
 from jax._src.interpreters import partial_eval as _partial_eval
-from jax.extend.core import Primitive
+from jax.extend.core import ClosedJaxpr, Primitive
 
 _VERSION = jax.__version_info__[:3]
 
@@ -130,6 +131,32 @@ def def_checkify(primitive: Primitive, checked: Callable[..., Any]) -> None:
 def separate_consts(jaxpr: Any) -> tuple[Any, list[Any]]:
     """A closed jaxpr with its constants as its first arguments, and those constants."""
     return _partial_eval.separate_consts(jaxpr)
+
+
+def live_jaxpr(traced: Any) -> Any:
+    """The jaxpr that `traced` lowers, without its dead code. `None` if it has a `Ref` as input."""
+    closed = traced.lojax.jaxpr
+    if any(isinstance(x, jax.ref.AbstractRef) for x in closed.in_avals):
+        return None
+    jaxpr, consts = separate_consts(closed)
+    live, _ = _partial_eval.dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.out_avals), instantiate=True)
+    inputs = live.invars
+    live = live.replace(constvars=inputs[: len(consts)], invars=inputs[len(consts) :])
+    return ClosedJaxpr(live, consts)
+
+
+def with_jaxpr(traced: Any, jaxpr: Any) -> Any:
+    """`traced`, with its options and arguments, for another jaxpr of the same type."""
+    other = copy.copy(traced)
+    other._lojax = copy.copy(traced.lojax)
+    other._lojax._params = traced.lojax._params | {"jaxpr": jaxpr}
+    return other
+
+
+def lowered_for(lowered: Any) -> tuple[str, bool]:
+    """The platform of a lowered program, and whether it has several devices."""
+    lowering = lowered._lowering
+    return lowering._platforms[0], len(lowering._device_list or ()) > 1
 
 
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:

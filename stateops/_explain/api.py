@@ -7,6 +7,7 @@ from typing import Any, overload
 from stateops._core.arrays import LARGE_BYTES
 from stateops._core.indices import static_int
 from stateops._core.tracing import is_eager
+from stateops._explain.advice import advise
 from stateops._explain.calls import lower
 from stateops._explain.judge import judge
 from stateops._explain.report import Report
@@ -110,6 +111,7 @@ def _explain(step: Any, args: Any, kwargs: Any, min_bytes: int, strict: bool) ->
         if inputs := call.lent.difference(state):  # they only look like an output
             call = lower(step, args, kwargs, inputs)
             leaves, temporaries, _ = judge(call, min_bytes, strict)
+        leaves = advise(call, leaves, min_bytes, strict)
     if not leaves and call.compiler != "stateops.jit":
         raise TypeError(
             f"{call.name} returns nothing with the structure of any argument that isn't static, so "

@@ -1,9 +1,11 @@
 """Lowering a call of any kind of step, and naming the inputs and outputs of its program."""
 
+import copy
 import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import jax
@@ -52,6 +54,7 @@ class LoweredCall:
 
     name: str
     compiler: Compiler
+    traced: jax.stages.Traced
     lowered: jax.stages.Lowered
     arguments: list[Argument]
     result: PyTree
@@ -126,7 +129,7 @@ def _jax_step(step: Any, args: Args, kwargs: Kwargs) -> LoweredCall:
     static = compat.static_options(step).get("static_argnums", ())
     nested = any(any(eqn.params.get("donated_invars", ())) for eqn in traced.jaxpr.eqns)
     arguments = _arguments(step, static, len(args), inputs)
-    return LoweredCall(name_of(step), "jax.jit", lowered, arguments, result, inner_donates=nested)
+    return LoweredCall(name_of(step), "jax.jit", traced, lowered, arguments, result, inner_donates=nested)
 
 
 def _stateops_step(call: Call, declared: bool) -> LoweredCall:
@@ -141,7 +144,7 @@ def _stateops_step(call: Call, declared: bool) -> LoweredCall:
         if argument.position in returned:
             argument.returned = pairing.leaves_by_path(returned[argument.position])
             argument.declared = declared
-    return LoweredCall(executor.name, "stateops.jit", lowered, arguments, rest)
+    return LoweredCall(executor.name, "stateops.jit", traced, lowered, arguments, rest)
 
 
 def _plain_step(
@@ -168,19 +171,21 @@ def _plain_step(
 
 def _equinox_step(step: Any, args: Args, kwargs: Kwargs) -> LoweredCall:
     """`filter_jit` passes the leaves of the first argument, and those of the rest, as tuples."""
-    lowered = step.lower(*args, **kwargs).lowered
+    tracing_step = copy.copy(step)  # it has no `trace`, so have its `lower` stop there
+    object.__setattr__(tracing_step, "_cached", SimpleNamespace(lower=step._cached.trace))
+    lowered = (traced := tracing_step.lower(*args, **kwargs).lowered).lower()
     ((donated, kept), _), (_, result, _) = _ports(lowered)
     flat = donated | kept
     bound = inspect.signature(step).bind(*args, **kwargs)
     given = bound.args, bound.kwargs
     args, kwargs = jax.tree.unflatten(jax.tree.structure(given), [*flat["first"], *flat["rest"]])
     arguments = _arguments(step, (), len(args), (args, kwargs))
-    return LoweredCall(name_of(step), "equinox.filter_jit", lowered, arguments, result)
+    return LoweredCall(name_of(step), "equinox.filter_jit", traced, lowered, arguments, result)
 
 
 def _nnx_step(step: Any, args: Args, kwargs: Kwargs) -> LoweredCall:
     """`nnx.jit` passes each module as its Variables, and returns their next values."""
-    lowered = step.lower(*args, **kwargs).lowered
+    lowered = (traced := step.trace(*args, **kwargs).traced).lower()
     inputs, outputs = _ports(lowered)
     static = compat.static_options(step.jitted_fn)["static_argnums"]
     arguments = _arguments(step, static, len(args), inputs)
@@ -206,7 +211,7 @@ def _nnx_step(step: Any, args: Args, kwargs: Kwargs) -> LoweredCall:
         if any(map(boxes.is_variable, jax.tree.leaves(given, boxes.is_variable))):
             argument.returned = returned
     result = outputs[2 if len(outputs) == 3 else 0]
-    return LoweredCall(name_of(step), "nnx.jit", lowered, arguments, result)
+    return LoweredCall(name_of(step), "nnx.jit", traced, lowered, arguments, result)
 
 
 def _variable_paths(tree: PyTree, seen: set[int]) -> Iterator[str]:

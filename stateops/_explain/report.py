@@ -128,7 +128,7 @@ class _Row(NamedTuple):
             byte_size(self.extra_bytes) + " in a loop" * self.in_loop if self.extra_bytes else ""
         )
         size = byte_size(self.nbytes) if self.status else ""
-        return self.status, self.verdict, size, extra, _short(self.source or ""), self.path
+        return self.status, self.verdict, size, extra, short_source(self.source or ""), self.path
 
 
 def _headline(report: Report) -> str:
@@ -153,7 +153,7 @@ def _leaf_rows(leaves: tuple[Leaf, ...]) -> list[_Row]:
     for (status, _, remedy), group in groups.items():
         listed = {"FAIL": 2 * _LISTED, "note": _LISTED // 2, "ok": 0}[status]
         *first, last = _summed(group, listed if len(group) > _LISTED else _LISTED, "leaves")
-        is_said = any(row.remedy == remedy for row in rows)
+        is_said = any(remedy and remedy in row.remedy for row in rows)
         rows += [*first, last._replace(remedy="" if is_said else remedy or "")]
     return rows
 
@@ -187,7 +187,7 @@ def _leaves(count: int) -> str:
     return "1 leaf" if count == 1 else f"{count:,} leaves"
 
 
-def _short(source: str) -> str:
+def short_source(source: str) -> str:
     """`file:line` without its folders. A notebook's cell goes by its number, as in a traceback."""
     file, colon, line = source.rpartition(":")
     shell = (ipython := sys.modules.get("IPython")) and ipython.get_ipython()

@@ -11,7 +11,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-import jax
 from jax import Array
 from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import mlir
@@ -21,6 +20,7 @@ from stateops._core.tracing import is_eager
 from stateops._dispatch.target import Target, lowering_target, target_of
 from stateops._rewrite.graph import BODIES
 from stateops._rewrite.interpreter import rewrite
+from stateops._rewrite.tracing import Traced
 
 Args = ParamSpec("Args")
 Result = TypeVar("Result")
@@ -38,7 +38,7 @@ def in_place(fun: Callable[Args, Result]) -> Callable[Args, Result]:
 
     Args:
         fun: A function that `jax.jit` could trace. Arguments and results that aren't JAX arrays
-            pass through.
+            pass through, and updates to Flax NNX Variables in its arguments are kept.
 
     Returns:
         A function with the signature of `fun` and equal results: `==`, with NaN in the same places.
@@ -57,50 +57,17 @@ def in_place(fun: Callable[Args, Result]) -> Callable[Args, Result]:
     # Not the attributes of a jitted `fun`: its `lower` and `trace` would skip the rewrites.
     @functools.wraps(fun, updated=())
     def transformed(*args: Args.args, **kwargs: Args.kwargs) -> Result:
-        arrays, with_arrays = _split((args, kwargs))
-        with_outputs, mutates = None, False
-
-        def flat(*tracers: Array) -> list[Array]:
-            nonlocal with_outputs, mutates
-            args, kwargs = with_arrays(tracers)
-            before = [(x, _split(x)[0]) for x in (*args, *kwargs.values())]
-            outputs, with_outputs = _split(fun(*args, **kwargs))
-            mutates = any(_loses_update(*x, outputs) for x in before)
-            return outputs
-
-        flat.__name__ = getattr(fun, "__name__", "in_place")
-        jaxpr = jax.make_jaxpr(flat)(*arrays)
-        if mutates:  # as under `nnx.jit`, where the caller reads the objects that it passed
+        traced = Traced(fun, args, kwargs)
+        if traced.loses_updates:
             warnings.warn(
-                f"in_place leaves {flat.__name__} as it is, because it assigns to an argument that "
-                "it doesn't return. Return the objects that it changes, and use those.",
+                f"in_place leaves {getattr(fun, '__name__', fun)} as it is, because it assigns to "
+                "an argument that it doesn't return. Return the objects that it changes.",
                 stacklevel=2,
             )
             return fun(*args, **kwargs)
-        assert with_outputs is not None
-        return with_outputs(_call(jaxpr, arrays))
+        return traced.result(_call(traced.jaxpr, traced.arrays))
 
     return transformed
-
-
-def _split(tree: Any) -> tuple[list[Array], Callable[[Any], Any]]:
-    """The JAX arrays in `tree`, and a function that puts others in their places."""
-    leaves, treedef = jax.tree.flatten(tree)
-
-    def merge(arrays: Any) -> Any:
-        rest = iter(arrays)
-        return treedef.unflatten([next(rest) if isinstance(x, Array) else x for x in leaves])
-
-    return [x for x in leaves if isinstance(x, Array)], merge
-
-
-def _loses_update(argument: Any, before: list[Array], outputs: list[Array]) -> bool:
-    """Whether the function has assigned to its copy of `argument`, and doesn't return that."""
-    try:
-        after = [id(x) for x in _split(argument)[0]]
-    except ValueError:  # an Equinox `State` that has been used up
-        return False
-    return after != [id(x) for x in before] and not set(after) <= set(map(id, outputs))
 
 
 def _call(jaxpr: Any, arrays: list[Array]) -> list[Array]:

@@ -16,7 +16,7 @@ from stateops._core import compat
 from stateops._dispatch.target import Target
 from stateops._rewrite.graph import Graph, Missed, Node, Value
 from stateops._rewrite.layers import steps_to
-from stateops._rewrite.values import is_large
+from stateops._rewrite.values import is_large, require_untyped_sharding
 
 
 def split_cond(graph: Graph, node: Node, target: Target) -> Value | None:
@@ -35,6 +35,7 @@ def split_cond(graph: Graph, node: Node, target: Target) -> Value | None:
                     buffer = node.operands[position]
     if buffer is None or "branches_platforms" in node.params:
         return None
+    require_untyped_sharding(graph, buffer)
     if node.eqn.effects or len(set(sources.values())) < sum(map(is_large, node.results)):
         raise Missed("a branch has an effect, or makes another large array", buffer)
 

@@ -32,7 +32,7 @@ def cast_rows(graph: Graph, node: Node) -> Value | None:
     (buffer,) = wide.node.operands
     if buffer.dtype != result.dtype or 2 * sum(write.touched for write in writes) > buffer.size:
         return None
-    require_untyped_sharding(buffer)
+    require_untyped_sharding(graph, buffer)
     if not holds(wide.dtype, buffer.dtype):
         raise Missed(f"the round trip through {wide.dtype} may change its values", buffer)
     if not all(write.sets for write in writes):

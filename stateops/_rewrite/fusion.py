@@ -42,7 +42,7 @@ def write_once(graph: Graph, node: Node, target: Target, thorough: bool) -> Valu
     if compat.CPU_KEEPS_BARRIERS:
         (new,) = graph.emit(node, lambda: lax.optimization_barrier(result.load()))
     else:
-        require_untyped_sharding(result)
+        require_untyped_sharding(graph, result)
         (new,) = graph.emit(node, twice)
     graph.replace(result, new, users)
     return write.buffer

@@ -37,7 +37,7 @@ BODIES = {
     "cond": ("branches",),
 }
 _CALLS = {"in_place", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"}
-_IDENTITIES = {"stop_gradient", "copy", "name"}
+_IDENTITIES = {"stop_gradient", "copy", "name", "stateops_depends_on"}
 _NEED_X64 = {"int64", "uint64", "float64", "complex128"}
 
 _load_p = Primitive("load")
@@ -168,6 +168,14 @@ class Graph:
         return self.inline(jaxpr, [], lambda _: at.eqn.source_info)
 
     @functools.cached_property
+    def has_explicit_axes(self) -> bool:
+        """Whether any value, here or in a body, is sharded along an explicit mesh axis."""
+        values = (x for node in self._nodes for x in node.operands if x.dtype is not None)
+        specs = {x.aval.sharding.spec for x in values}
+        inside = (body.has_explicit_axes for node in self._nodes for body in node.bodies)
+        return any(any(x.partitions) or x.unreduced or x.reduced for x in specs) or any(inside)
+
+    @functools.cached_property
     def _needs_x64(self) -> bool:
         dtypes = {str(x.dtype) for x in {x for node in self._nodes for x in node.operands}}
         return bool(dtypes & _NEED_X64) or jax.dtypes.canonicalize_dtype(int) == np.int64
@@ -192,8 +200,8 @@ class Graph:
         name = eqn.primitive.name
         if eqn.primitive is _load_p:
             return [eqn.params["value"]]
-        if _returns_last_operand(eqn, operands):
-            return operands[-1:]
+        if _is_identity(eqn, operands):
+            return [operands[name == "select_n"]]
         if (callee := _callee(eqn)) is not None:
             locate = functools.partial(_called_from, eqn.source_info)
             return self.inline(callee, operands, locate)
@@ -265,7 +273,8 @@ def _typed_as(atom: Any, aval: Any, eqns: list[JaxprEqn]) -> Any:
     return var
 
 
-def _returns_last_operand(eqn: JaxprEqn, operands: list[Value]) -> bool:
+def _is_identity(eqn: JaxprEqn, operands: list[Value]) -> bool:
+    """Whether `eqn` returns its first operand or, if it is a select, its first case."""
     name = eqn.primitive.name
     if name == "select_n":  # as `vmap` of `cond` makes, between `x` and `stop_gradient(x)`
         return len(set(operands[1:])) == 1 and operands[1].aval == eqn.outvars[0].aval

@@ -1,6 +1,7 @@
 """Runs the rewrites over a jaxpr, and keeps a list of those that it made and missed."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -47,7 +48,7 @@ class Note:
     rule: str
     made: bool
     reason: str
-    source: str  # the user's file, line and function
+    source: str  # the nearest `file:line` outside JAX
     argument: int | None  # the position among the jaxpr's inputs of the buffer, if it is one
 
 
@@ -103,7 +104,7 @@ class _Run:
 
     def attempt(self, rule: Rule, graph: Graph, node: Node, *args: Any) -> None:
         def note(made: bool, reason: str, buffer: Value | None) -> Note:
-            source = source_info_util.summarize(node.eqn.source_info)
+            source = re.sub(r"(:\d+)(:\d+)? \(.*", r"\1", source_info_util.summarize(node.eqn.source_info))
             return Note(rule.__name__, made, reason, source, _argument(graph, buffer))
 
         self.missed.pop((node, rule, *args), None)

@@ -164,7 +164,7 @@ def carry_layers(graph: Graph, node: Node) -> Value | None:
                 break
     else:
         return None
-    require_untyped_sharding(stack)
+    require_untyped_sharding(graph, stack)
     if node.operands.count(stack) > 1 or graph.output in stack.users:
         raise Missed("the old stack is still needed", stack)
 
@@ -200,7 +200,7 @@ def put_back(graph: Graph, node: Node) -> Value | None:
     layer = _taken_from(origin, stack)
     if not steps or not layer or layer.sizes != write.sizes:
         return None
-    require_untyped_sharding(stack)
+    require_untyped_sharding(graph, stack)
     corner = _corner_of(write)
     if corner is None or not all(_same(x, corner.get(a, 0)) for a, x in layer.corner.items()):
         raise Missed("the layer may be put back in another place than it came from", stack)
@@ -237,7 +237,7 @@ def restack(graph: Graph, node: Node) -> Value | None:
             raise Missed("the layers are stacked in another order than they came in", stack)
         layers.append(layer)
         start += size
-    require_untyped_sharding(stack)
+    require_untyped_sharding(graph, stack)
     nodes = [step.node for some in steps for step in some]
     if len(set(nodes)) < len(nodes):
         raise Missed("several layers pass through one loop or branch", stack)

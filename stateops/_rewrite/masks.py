@@ -45,7 +45,7 @@ def write_rows(graph: Graph, node: Node) -> Value | None:
     sizes = tuple(1 if i in (axis, *batch) else n for i, n in enumerate(shape))
     if not is_sparse(buffer, count, sizes) or not is_stored(result):
         return None
-    require_untyped_sharding(buffer)
+    require_untyped_sharding(graph, buffer)
     if graph.output in buffer.users:
         raise Missed("the old value is returned too", buffer)
 

@@ -13,7 +13,7 @@ from stateops._core import bits, compat
 from stateops._core.ordering import opaque_false
 from stateops._dispatch.target import Target
 from stateops._rewrite.graph import Graph, Missed, Node, Value
-from stateops._rewrite.values import is_large, reshaped_from
+from stateops._rewrite.values import is_large, require_untyped_sharding, reshaped_from
 from stateops._rewrite.writes import SCATTERS, WRITES, is_buffer
 
 # For each write, the positions of its buffer and of an operand that it can't do without.
@@ -140,6 +140,7 @@ def _barrier(graph: Graph, node: Node, position: int, read: Value) -> None:
 
 def _cond_fence(graph: Graph, node: Node, position: int, read: Value) -> None:
     """A `cond` that XLA can't see through returns the read, and a flag that the write needs."""
+    require_untyped_sharding(graph, node.operands[position])
     if (needed := _small_operand(node)) is None:
         raise Missed("the loop has no small operand to wait with", node.operands[position])
 

@@ -27,7 +27,7 @@ def mask_writes(graph: Graph, node: Node) -> Value | None:
     if not is_large(node.results[0]) or not (found := _arms(cases)):
         return None
     base, arms = found
-    require_untyped_sharding(base)
+    require_untyped_sharding(graph, base)
     if graph.output in base.users:
         raise Missed("the old value is returned too", base)
     # A case that something else reads must be written in full, and then undone.
@@ -94,7 +94,7 @@ def unbatch_test(graph: Graph, node: Node) -> Value | None:
     (going,) = test.output.operands
     if not going.shape or not written:
         return None
-    require_untyped_sharding(written[0])
+    require_untyped_sharding(graph, written[0])
     if node.params["cond_jaxpr"].effects:
         raise Missed("the loop's test has an effect", written[0])
     (wanted,) = body.inline(test.to_jaxpr(), body.inputs)

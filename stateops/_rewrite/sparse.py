@@ -12,7 +12,7 @@ on some hardware a subnormal number too; a row that isn't touched keeps those as
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -56,19 +56,16 @@ class _Term:
     def writes(self) -> list[Write]:
         return [write for write in self.nodes.values() if write]
 
-    def compute(self, value: Value, like: Windows, written: dict[Write, Any]) -> Array:
-        """`value` in the windows `like`, with the writes replaced by those in `written`."""
+    def compute(self, value: Value, like: Windows, written: Callable[[Write], Array]) -> Array:
+        """`value` in the windows `like`, given what each write makes there."""
 
         @functools.cache
         def visit(value: Value) -> Array:
             if not value.node or value.node not in self.nodes:
                 return like.sample(value)  # zeros or a scale, the same everywhere
-            if not (write := self.nodes[value.node]):
-                return apply(value.node, [visit(x) for x in value.node.operands])
-            if write not in written:
-                return visit(write.buffer)
-            windows, updates = written[write]
-            return windows.write(visit(write.buffer), updates, write)
+            if write := self.nodes[value.node]:
+                return written(write)
+            return apply(value.node, [visit(x) for x in value.node.operands])
 
         return visit(value)
 
@@ -88,7 +85,7 @@ def update_rows(graph: Graph, node: Node) -> Value | None:
     count, sizes = sum(write.count for write in writes), writes[0].sizes
     if not is_sparse(buffer, count, sizes) or not is_stored(result):
         return None
-    require_untyped_sharding(buffer)
+    require_untyped_sharding(graph, buffer)
     if any(
         user is not node and user not in term.nodes
         for x in term.nodes
@@ -118,17 +115,27 @@ def update_rows(graph: Graph, node: Node) -> Value | None:
         windows = Windows(buffer.shape, sizes, starts, kept)
         numbers = windows.numbers()
         table = Windows((count, *sizes), (1, *sizes), {0: numbers}, kept)
-        written, parts = {}, lax.split(numbers, [write.count for write in writes])
-        for write, (own, updates), part in zip(writes, loaded, parts, strict=True):
-            entries = dataclasses.replace(table, starts={0: part}, kept=own.kept)
-            written[write] = entries, lax.expand_dims(updates, [1])
-        change = lax.squeeze(table.read(term.compute(dense, windows, written)), [1])
+        parts = lax.split(numbers, [write.count for write in writes])
+
+        @functools.cache
+        def in_table(write: Write) -> Array:
+            own, updates = loaded[i := writes.index(write)]
+            entries = dataclasses.replace(table, starts={0: parts[i]}, kept=own.kept)
+            before = term.compute(write.buffer, windows, in_table)
+            return entries.write(before, lax.expand_dims(updates, [1]), write)
+
+        # Scaling comes after the lookup, so that XLA fuses it with the sum as it did before.
+        change = term.compute(dense, windows, lambda x: lax.squeeze(table.read(in_table(x)), [1]))
         rows = combine(windows.read(buffer.load()), change)
         x = windows.write(buffer.load(), rows)
         if all(_keeps_zero(scale) for scale in term.scales):
             return x
         corner = Windows(buffer.shape, sizes, {}, kept[:1]).corners()
-        rest = term.compute(dense, corner, {}).reshape(())
+
+        def unwritten(write: Write) -> Array:
+            return term.compute(write.buffer, corner, unwritten)
+
+        rest = term.compute(dense, corner, unwritten).reshape(())
         return lax.cond(
             rest != 0,
             lambda: windows.write(combine(x, lax.broadcast(rest, x.shape)), rows),

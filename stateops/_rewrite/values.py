@@ -1,16 +1,14 @@
 """What can be told about a value from the nodes that make it."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from stateops._rewrite.graph import Missed, Value
-
-# Copying less than this costs about as much as dispatching one more operation.
-MIN_BYTES = 64 << 10
+from stateops._core.arrays import LARGE_BYTES
+from stateops._rewrite.graph import Graph, Missed, Value
 
 ELEMENTWISE = {
     *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "select_n", "convert_element_type"),
@@ -27,14 +25,14 @@ def is_large(value: Value) -> bool:
     """Whether `value` is an array of numbers that is worth not copying."""
     if not isinstance(value.dtype, np.dtype) or value.size < 2:
         return False
-    return value.size * value.dtype.itemsize >= MIN_BYTES
+    on_device = value.aval.memory_space == jax.memory.Space.Device
+    return on_device and value.size * value.dtype.itemsize >= LARGE_BYTES
 
 
-def require_untyped_sharding(buffer: Value) -> None:
-    """Refuses a buffer on explicit mesh axes, where every new gather would need a sharding."""
-    mesh = buffer.aval.sharding.mesh
-    if math.prod(mesh.shape[axis] for axis in mesh.explicit_axes) > 1:
-        raise Missed("it is on a mesh with explicit axes", buffer)
+def require_untyped_sharding(graph: Graph, buffer: Value) -> None:
+    """Refuses to add operations on explicit mesh axes, where each would need its own sharding."""
+    if graph.has_explicit_axes:
+        raise Missed("the mesh has explicit axes", buffer)
 
 
 def reshaped_from(value: Value) -> Value | None:

@@ -27,7 +27,7 @@ TABLE = f"""
 FAIL  rewritten    1.0 MiB  2.0 MiB         _________________________  state['a']
 FAIL  rewritten  256.0 KiB  512.0 KiB       _________________________  state[{HOSTILE!r}]
         Its rows are only moved: leave them where they are and move an index, as a ring buffer
-        does.
+        does. stateops.in_place has no rewrite for this update.
 ok    in place     5.0 MiB                                             20 leaves
 """
 

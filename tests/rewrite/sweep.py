@@ -29,7 +29,7 @@ def sweep(seeds, compiled):
     for seed in seeds:
         jaxpr = jax.make_jaxpr(programs.program(seed))(*programs.arguments(seed))
         with (
-            mock.patch.object(values, "MIN_BYTES", 16),
+            mock.patch.object(values, "LARGE_BYTES", 16),
             mock.patch.object(writes, "WINDOW_COST", 0),
         ):
             rewritten, notes = rewrite(jaxpr, Target("cpu"))

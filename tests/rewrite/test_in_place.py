@@ -13,6 +13,7 @@ from jax.experimental import checkify, io_callback
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding
+from versions import require_nnx
 
 import stateops as so
 
@@ -70,6 +71,25 @@ def test_an_argument_that_is_changed_must_be_returned():
     with pytest.warns(UserWarning, match="Return the objects that it changes"):
         so.in_place(change)(state, 3)
     assert_equal(state["x"], step(table(), 3)[0])
+
+
+def test_updates_to_nnx_variables_are_kept_and_shared_ones_stay_shared():
+    nnx = require_nnx()
+
+    class Log(nnx.Module):
+        def __init__(self):
+            self.rows = self.same = nnx.Variable(table())
+
+    def write(log, i):
+        log.rows[...], row = step(log.rows[...], i)
+        return row + log.same[i + 1]
+
+    ours, plain = Log(), Log()
+    compiled = nnx.jit(so.in_place(write), donate_argnums=0)
+    assert_equal(compiled(ours, 3), nnx.jit(write)(plain, 3))
+    assert_equal(ours.same[...], plain.same[...])
+    so.assert_in_place(compiled, ours, 3)
+    assert so.in_place(lambda log: log)(ours).rows is ours.rows
 
 
 def test_an_eager_call_consumes_nothing_and_compiles_a_jitted_function_once(compiles):
