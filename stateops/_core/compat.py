@@ -1,6 +1,8 @@
 """All that branches on the version of JAX, and the only use of `jax._src`."""
 
 import contextlib
+import copy
+import importlib
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -9,8 +11,10 @@ from typing import Any
 import jax
 from jax._src import checkify as _checkify
 from jax._src import config as _config
+from jax._src import core as _core
 from jax._src.interpreters import ad as _ad
-from jax.extend.core import Primitive
+from jax._src.interpreters import partial_eval as _partial_eval
+from jax.extend.core import ClosedJaxpr, Primitive
 
 _VERSION = jax.__version_info__[:3]
 
@@ -24,6 +28,12 @@ CPU_FUSES_WIDE_LOOPS = _VERSION >= (0, 12)
 # The CPU back end schedules a slice of a buffer before a write to it, and writes through a
 # reshape. Older ones copy the buffer for both.
 CPU_ORDERS_READS = _VERSION >= (0, 12, 2)
+
+# The CPU back end keeps an `optimization_barrier` until it has decided what to copy.
+CPU_KEEPS_BARRIERS = _VERSION >= (0, 11, 2)
+
+# The CPU back end lets any branch of a `cond` update a buffer in place.
+CPU_BRANCHES_IN_PLACE = _VERSION >= (0, 11, 2)
 
 
 @contextlib.contextmanager
@@ -135,3 +145,106 @@ def def_checkify(primitive: Primitive, checked: Callable[..., Any]) -> None:
         return run(*context, jaxpr, enabled, error, *operands)
 
     _checkify.error_checks[primitive] = rule
+
+
+def separate_consts(jaxpr: Any) -> tuple[Any, list[Any]]:
+    """A closed jaxpr with its constants as its first arguments, and those constants."""
+    return _partial_eval.separate_consts(jaxpr)
+
+
+def live_jaxpr(traced: Any) -> Any:
+    """The jaxpr that `traced` lowers, without its dead code. `None` if it has a `Ref` as input."""
+    closed = traced.lojax.jaxpr
+    if any(isinstance(x, jax.ref.AbstractRef) for x in closed.in_avals):
+        return None
+    jaxpr, consts = separate_consts(closed)
+    live, _ = _partial_eval.dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.out_avals), instantiate=True)
+    inputs = live.invars
+    live = live.replace(constvars=inputs[: len(consts)], invars=inputs[len(consts) :])
+    return ClosedJaxpr(live, consts)
+
+
+def with_jaxpr(traced: Any, jaxpr: Any) -> Any:
+    """`traced`, with its options and arguments, for another jaxpr of the same type."""
+    other = copy.copy(traced)
+    other._lojax = copy.copy(traced.lojax)
+    other._lojax._params = traced.lojax._params | {"jaxpr": jaxpr}
+    return other
+
+
+def lowered_for(lowered: Any) -> tuple[str, bool]:
+    """The platform of a lowered program, and whether it has several devices."""
+    lowering = lowered._lowering
+    return lowering._platforms[0], len(lowering._device_list or ()) > 1
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """The number of constants and of carries among the operands of a `scan`."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carries, _ = params["ft_in"].unpack()
+    return len(consts), len(carries)
+
+
+def scan_params(consts: int, carries: int, operands: int, results: int) -> dict[str, Any]:
+    """The parameters that tell a `scan` how its operands and results divide."""
+    if not _PUBLIC_CALLS:
+        return {"num_consts": consts, "num_carry": carries}
+    trees = importlib.import_module("jax._src.flattree")
+    inputs, outputs = (consts, carries, operands - consts - carries), (carries, results - carries)
+    return {
+        "ft_in": trees.pack(tuple(map(trees.nones, inputs))),
+        "ft_out": trees.pack(tuple(map(trees.nones, outputs))),
+    }
+
+
+@contextlib.contextmanager
+def manual_axes_in_scope() -> Iterator[None]:
+    """Lets code be traced as in the body of the `shard_map` whose mesh is the current one."""
+    mesh = jax.sharding.get_abstract_mesh()
+    axes = [(name, mesh.shape[name]) for name in mesh.manual_axes]
+    with _core.extend_axis_env_nd(axes), _config._check_vma(bool(axes)):
+        yield
+
+
+_PUBLIC_CALLS = hasattr(jax.extend.core, "register_call_primitive_rules")
+
+
+def call_primitive(name: str) -> Primitive:
+    """A primitive that calls its `call_jaxpr` and survives transformations. It has no lowering."""
+    if not _PUBLIC_CALLS:
+        return _closed_call_primitive(name)
+    primitive = Primitive(name)
+    core: Any = jax.extend.core
+    core.register_call_primitive_rules(primitive)
+    _checkify.error_checks[primitive] = _checkify.error_checks[vars(_core)["eval_jaxpr_p"]]
+    return primitive
+
+
+def _closed_call_primitive(name: str) -> Primitive:
+    """As `call_primitive`, from the rules of `closed_call`."""
+    core: Any = _core
+    ad = importlib.import_module("jax._src.interpreters.ad")
+    discharge = importlib.import_module("jax._src.state.discharge")
+
+    class Call(core.ClosedCallPrimitive):
+        def bind_with_trace(self, trace: Any, args: Any, avals: Any, params: Any, /) -> Any:
+            if type(trace).__name__ != "ShardMapTrace":
+                return super().bind_with_trace(trace, args, avals, params)
+            with core.set_current_trace(trace):  # an eager `shard_map` refuses calls
+                return params["subfuns"][0].call_wrapped(*args)
+
+    primitive, model = Call(name), core.closed_call_p
+    primitive.def_impl(model.impl)
+    primitive.def_effectful_abstract_eval(model.abstract_eval)
+    partial_eval_rules = _partial_eval.partial_eval_jaxpr_custom_rules
+    for rules in (core.custom_typechecks, partial_eval_rules, _partial_eval.dce_rules):
+        rules[primitive] = rules[model]
+    discharge._discharge_rules[primitive] = discharge._discharge_rules[model]
+
+    def transpose(cotangents: Any, *args: Any, call_jaxpr: Any) -> None:
+        jaxpr, consts = separate_consts(call_jaxpr)
+        ad.call_transpose_fancy(primitive, cotangents, *consts, *args, call_jaxpr=jaxpr.jaxpr)
+
+    ad.fancy_transposes[primitive] = transpose
+    return primitive
