@@ -14,6 +14,7 @@ from jax._src import config as _config
 from jax._src import core as _core
 from jax._src.interpreters import ad as _ad
 from jax._src.interpreters import partial_eval as _partial_eval
+from jax.extend import core as _extend_core
 from jax.extend.core import ClosedJaxpr, Primitive
 
 _VERSION = jax.__version_info__[:3]
@@ -207,7 +208,7 @@ def manual_axes_in_scope() -> Iterator[None]:
         yield
 
 
-_PUBLIC_CALLS = hasattr(jax.extend.core, "register_call_primitive_rules")
+_PUBLIC_CALLS = hasattr(_extend_core, "register_call_primitive_rules")
 
 
 def call_primitive(name: str) -> Primitive:
@@ -215,7 +216,7 @@ def call_primitive(name: str) -> Primitive:
     if not _PUBLIC_CALLS:
         return _closed_call_primitive(name)
     primitive = Primitive(name)
-    core: Any = jax.extend.core
+    core: Any = _extend_core
     core.register_call_primitive_rules(primitive)
     _checkify.error_checks[primitive] = _checkify.error_checks[vars(_core)["eval_jaxpr_p"]]
     return primitive
@@ -238,6 +239,7 @@ def _closed_call_primitive(name: str) -> Primitive:
     primitive.def_impl(model.impl)
     primitive.def_effectful_abstract_eval(model.abstract_eval)
     partial_eval_rules = _partial_eval.partial_eval_jaxpr_custom_rules
+    rules: Any
     for rules in (core.custom_typechecks, partial_eval_rules, _partial_eval.dce_rules):
         rules[primitive] = rules[model]
     discharge._discharge_rules[primitive] = discharge._discharge_rules[model]

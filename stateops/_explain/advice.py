@@ -1,4 +1,4 @@
-"""What `in_place` would do for each leaf that fails. It is tried, and its program judged in turn."""
+"""Whether `in_place` would fix each leaf that fails: the rewritten program is judged too."""
 
 import dataclasses
 
@@ -15,7 +15,7 @@ _MAY_BE_CURED = ("copied", "converted", "rewritten")
 
 
 def advise(call: LoweredCall, leaves: list[Leaf], min_bytes: int, strict: bool) -> list[Leaf]:
-    """`leaves`, with `in_place` as the first remedy where it works, and otherwise why it doesn't."""
+    """`leaves`, with `in_place` as the first remedy where it works, or else why it doesn't."""
     failing = {x.path for x in leaves if not x.ok and x.verdict in _MAY_BE_CURED}
     if not failing or (jaxpr := compat.live_jaxpr(call.traced)) is None:
         return leaves
@@ -32,7 +32,9 @@ def advise(call: LoweredCall, leaves: list[Leaf], min_bytes: int, strict: bool) 
     def advised(leaf: Leaf) -> Leaf:
         if leaf.path not in failing:
             return leaf
-        remedy = f"Wrap the function in stateops.in_place, inside the jit. Or, by hand: {leaf.remedy}"
+        remedy = (
+            f"Wrap the function in stateops.in_place, inside the jit. Or, by hand: {leaf.remedy}"
+        )
         if leaf.path in still:
             own = [note for note in notes if note.argument == arguments.get(leaf.path)]
             remedy = f"{leaf.remedy} stateops.in_place {_obstacle(own)}."

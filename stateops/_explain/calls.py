@@ -129,7 +129,9 @@ def _jax_step(step: Any, args: Args, kwargs: Kwargs) -> LoweredCall:
     static = compat.static_options(step).get("static_argnums", ())
     nested = any(any(eqn.params.get("donated_invars", ())) for eqn in traced.jaxpr.eqns)
     arguments = _arguments(step, static, len(args), inputs)
-    return LoweredCall(name_of(step), "jax.jit", traced, lowered, arguments, result, inner_donates=nested)
+    return LoweredCall(
+        name_of(step), "jax.jit", traced, lowered, arguments, result, inner_donates=nested
+    )
 
 
 def _stateops_step(call: Call, declared: bool) -> LoweredCall:

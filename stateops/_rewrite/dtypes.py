@@ -46,7 +46,7 @@ def cast_rows(graph: Graph, node: Node) -> Value | None:
             x = windows.write(x, lax.convert_element_type(updates, x.dtype))
         return x
 
-    graph.replace(result, *graph.emit(node, rewritten))
+    graph.replace(result, graph.emit(node, rewritten)[0])
     return buffer
 
 
@@ -86,5 +86,5 @@ def use_kernel(graph: Graph, node: Node, target: Target) -> Value | None:
         source, n = updates.reshape(-1, width), kept.astype(np.int32)
         return sequence_slice(source, rows, n, order, at, mode="drop").reshape(shape)
 
-    graph.replace(result, *graph.emit(node, rewritten))
+    graph.replace(result, graph.emit(node, rewritten)[0])
     return buffer

@@ -1,8 +1,8 @@
 """A write is made once, where XLA's CPU back end might repeat it inside a reader of its result.
 
-That reader then reads the old buffer, which XLA therefore copies. A barrier after the write prevents
-it. Where barriers are dropped too early, the write gets a second window, which is never written,
-since a true scatter isn't repeated. Neither changes a value, so both are always safe.
+That reader then reads the old buffer, which XLA therefore copies. A barrier after the write
+prevents it. Where barriers are dropped too early, the write gets a second window, which is never
+written, since a true scatter isn't repeated. Neither changes a value, so both are always safe.
 """
 
 import jax.numpy as jnp

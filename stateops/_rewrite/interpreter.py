@@ -104,7 +104,9 @@ class _Run:
 
     def attempt(self, rule: Rule, graph: Graph, node: Node, *args: Any) -> None:
         def note(made: bool, reason: str, buffer: Value | None) -> Note:
-            source = re.sub(r"(:\d+)(:\d+)? \(.*", r"\1", source_info_util.summarize(node.eqn.source_info))
+            source = re.sub(
+                r"(:\d+)(:\d+)? \(.*", r"\1", source_info_util.summarize(node.eqn.source_info)
+            )
             return Note(rule.__name__, made, reason, source, _argument(graph, buffer))
 
         self.missed.pop((node, rule, *args), None)

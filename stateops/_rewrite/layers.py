@@ -110,8 +110,8 @@ def _move(graph: Graph, stack: Value, layers: list[tuple[_Layer, list[_Step]]]) 
 
     def redirect(layer: _Layer, value: Value, at: Node, users: list[Node]) -> None:
         if users:
-            read = graph.emit(at, functools.partial(layer.read, stack, value.shape))
-            graph.replace(value, *read, users=users)
+            (read,) = graph.emit(at, functools.partial(layer.read, stack, value.shape))
+            graph.replace(value, read, users)
 
     for layer, step, first in sorted(todo, key=lambda x: order[x[1].node]):
         node, write = step.node, Write.of(step.new)
@@ -159,8 +159,9 @@ def carry_layers(graph: Graph, node: Node) -> Value | None:
     xs = {body.inputs[i]: i for i in range(first_x, len(body.inputs))}
     for result in range(node.carries, len(node.results)):
         origin, steps = steps_to(body.output.operands[result])
-        if origin in xs and steps and is_large(stack := node.operands[xs[origin]]):
-            if stack.shape == node.results[result].shape and node.results[result].users:
+        if origin in xs and steps and (ys := node.results[result]).users:
+            stack = node.operands[xs[origin]]
+            if is_large(stack) and stack.shape == ys.shape:
                 break
     else:
         return None
@@ -173,19 +174,14 @@ def carry_layers(graph: Graph, node: Node) -> Value | None:
     number = Value(start.aval)
     (following,) = body.emit(node, lambda: lax.add(number.load(), np.int32(stride)))
     at = node.carries
-    for x, y, outer, inner in (
-        (
-            node.pop(xs[origin]),
-            node.results.pop(result),
-            body.inputs.pop(xs[origin]),
-            body.output.pop(result),
-        ),
-        (start, Value(start.aval, node), number, following),
-    )[::-1]:
-        node.insert(first_x, x)
-        node.results.insert(at, y)
-        body.inputs.insert(first_x, outer)
-        body.output.insert(at, inner)
+    stacked = node.pop(xs[origin]), node.results.pop(result)
+    inside = body.inputs.pop(xs[origin]), body.output.pop(result)
+    counter = start, Value(start.aval, node), number, following
+    for first_value, last_value, taken, returned in (counter, (*stacked, *inside)):
+        node.insert(first_x, first_value)
+        node.results.insert(at, last_value)
+        body.inputs.insert(first_x, taken)
+        body.output.insert(at, returned)
     node.carries += 2
     _open_body(body, node, first_x, at, _Layer({0: number}, (1, *stack.shape[1:])))
     return stack

@@ -59,7 +59,7 @@ def write_rows(graph: Graph, node: Node) -> Value | None:
         rows = bits.select(windows.sample(mask), *((new, old) if truth else (old, new)))
         return windows.write(x, rows)
 
-    graph.replace(result, *graph.emit(node, rewritten))
+    graph.replace(result, graph.emit(node, rewritten)[0])
     return buffer
 
 

@@ -61,7 +61,7 @@ def mask_writes(graph: Graph, node: Node) -> Value | None:
                     x = windows.only(wanted).write(x, updates, write)
         return x
 
-    graph.replace(node.results[0], *graph.emit(node, rewritten))
+    graph.replace(node.results[0], graph.emit(node, rewritten)[0])
     return base
 
 
@@ -84,7 +84,7 @@ def _arms(cases: list[Value]) -> tuple[Value, list[list[Write]]] | None:
 
 
 def unbatch_test(graph: Graph, node: Node) -> Value | None:
-    """Gives a batched `while` a scalar test, and a body that keeps finished elements as they are."""
+    """Gives a batched `while` a scalar test, and a body that leaves finished elements alone."""
     test, body = node.bodies
     carries, outputs = body.inputs[node.consts :], list(body.output.operands)
     pairs = zip(node.operands[node.consts :], carries, outputs, strict=True)

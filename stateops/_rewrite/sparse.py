@@ -142,7 +142,7 @@ def update_rows(graph: Graph, node: Node) -> Value | None:
             lambda: x,
         )
 
-    graph.replace(result, *graph.emit(node, rewritten))
+    graph.replace(result, graph.emit(node, rewritten)[0])
     return buffer
 
 

@@ -14,6 +14,8 @@ class _Outline:
     """A pytree as its JAX arrays and the rest. A Variable that it holds twice counts once."""
 
     def __init__(self, tree: PyTree) -> None:
+        self._tree: Any
+        self._parts: Any
         self._items, self._tree = jax.tree.flatten(tree, is_leaf=is_variable)
         self.variables = list({id(x): x for x in self._items if is_variable(x)}.values())
         plain = [x for x in self._items if not is_variable(x)]
