@@ -16,6 +16,7 @@ nav:
       - When to use stateops: choosing.md
   - Guides:
       - Checking that a step is in place: in-place.md
+      - Removing hidden copies: rewrite.md
       - Steps: steps.md
       - Operators: operators.md
       - Buffers: buffers.md
