@@ -196,14 +196,19 @@ def _cases(names: tuple[str, ...]) -> Iterator[Any]:
 _SIDES: dict[str, Any] = {"as it is": lambda fun: fun, "in place": so.in_place}
 
 
+def unequal_results(built: Any) -> int:
+    """The number of arrays that a step of the third-party suite returns otherwise in place."""
+    results = (jax.tree.leaves(_third_party(built, side)[1]()) for side in _SIDES.values())
+    pairs = zip(*results, strict=True)
+    return sum(not jnp.all((x == y) | (x != x) & (y != y)) for x, y in pairs)
+
+
 def third_party(names: tuple[str, ...] = ("",)) -> Iterator[Row]:
     """Every step of the suite gives equal results. The healthy ones should keep their time."""
     for case in _cases(names):
         built = case.build(1)
         runs = {name: _third_party(built, side)[1] for name, side in _SIDES.items()}
-        pairs = zip(*(jax.tree.leaves(run()) for run in runs.values()), strict=True)
-        unequal = sum(not jnp.all((x == y) | (x != x) & (y != y)) for x, y in pairs)
-        yield Row(f"{case.name}: unequal results", unequal, 0)
+        yield Row(f"{case.name}: unequal results", unequal_results(built), 0)
         times = race(runs, rounds=15, turn=0.01)
         ratio, limit = times["in place"] / times["as it is"], None if case.faulty else 1.05
         yield Row(f"{case.name}: in place / as it is", ratio, limit, detail=show(times))

@@ -120,8 +120,8 @@ def peek(x: Any) -> np.ndarray | None:
     readable = isinstance(x, Array | np.ndarray | np.generic) and is_known(x) and not is_deleted(x)
     if readable and x.size <= _MOST_COUNTS and x.dtype.kind in "iu":
         # The step that made it may have failed. That error belongs to the next real use.
-        with contextlib.suppress(RuntimeError, ValueError):
-            return np.array(jax.device_get(x))
+        with contextlib.suppress(RuntimeError, ValueError), jax.transfer_guard("allow"):
+            return np.array(x)  # a copy: `device_get` would keep a view, which stops donation
     return None
 
 

@@ -76,13 +76,9 @@ _signatures: weakref.WeakValueDictionary[Any, Signature] = weakref.WeakValueDict
 
 def _signature_of(leaves: list[Any], placements: list[Placement]) -> Signature:
     shapes = tuple(None if is_key(x) or x.dtype == np.uint32 else x.shape for x in leaves)
-    viewable = (i for i, x in enumerate(leaves) if nbytes(x) >= LARGE_BYTES and _is_viewable(x))
-    key = (
-        tuple(placements),
-        shapes,
-        tuple(viewable),
-        tuple(nbytes(x) > _SMALL_BYTES for x in leaves),
-    )
+    sizes = [size if isinstance(size := nbytes(x), int) else 0 for x in leaves]  # or symbolic
+    viewable = (i for i, x in enumerate(leaves) if sizes[i] >= LARGE_BYTES and _is_viewable(x))
+    key = tuple(placements), shapes, tuple(viewable), tuple(n > _SMALL_BYTES for n in sizes)
     return _signatures.setdefault(key, Signature(*key))
 
 

@@ -92,11 +92,17 @@ def test_a_store_that_has_lost_its_state():
 
 
 def test_only_a_few_counts_reach_the_host_and_the_view_is_short(monkeypatch):
-    fetched, kind = [], type(jnp.zeros(()))
-    convert = kind.__array__
-    monkeypatch.setattr(
-        kind, "__array__", lambda x, *a, **k: fetched.append(x.size) or convert(x, *a, **k)
-    )
+    fetched = []
+
+    def spy(convert):
+        def watched(x, *args, **kwargs):
+            fetched.extend([x.size] if isinstance(x, jax.Array) else [])
+            return convert(x, *args, **kwargs)
+
+        return watched
+
+    for owner, name in ((np, "array"), (np, "asarray"), (type(jnp.zeros(())), "__array__")):
+        monkeypatch.setattr(owner, name, spy(getattr(owner, name)))
     many = so.Resources.tree_unflatten(None, ({}, dict.fromkeys(map(str, range(999)), jnp.ones(9))))
     for x in (cache([1] * 99, [0] * 99), cache([1] * 5000, [0] * 5000), ring(), many):
         assert len(repr(x)) < 200 and len(table(x)) < 30

@@ -1,4 +1,4 @@
-"""`explain` and `jit` on other libraries' steps. These need the `third-party` extra."""
+"""`explain`, `jit` and `in_place` on other libraries' steps. These need the `third-party` extra."""
 
 import jax
 import numpy as np
@@ -70,3 +70,9 @@ def test_it_runs_as_a_step_with_the_same_results(case):
     assert all(x.is_deleted() for x in donated if isinstance(x, jax.Array) and x.size > 1024)
     for expected, actual in zip(*found, strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_in_place_gives_equal_results(case):
+    from rewrites import unequal_results
+
+    assert unequal_results(case.build(1)) == 0

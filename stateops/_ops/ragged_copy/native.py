@@ -96,6 +96,6 @@ def _values(dtype: np.dtype) -> np.ndarray:
     """The value of each bit pattern of a narrow dtype, so that one kernel can sum them all."""
     bits = jax.dtypes.itemsize_bits(dtype)
     if bits > 8:
-        return np.zeros(0, np.float32)
+        return np.zeros(1, np.float32)  # unused; an empty array crashes jax 0.11.2's partitioner
     with np.errstate(invalid="ignore"):
         return np.arange(2**bits, dtype=np.uint8).view(dtype).astype(np.float32)

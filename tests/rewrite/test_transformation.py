@@ -258,5 +258,5 @@ def test_explain_still_finds_the_source_line():
         return jnp.roll(step(x, i)[0], 1, axis=0), None
 
     before, after = (so.explain(f, table(), 3).leaves[0] for f in (fun, so.in_place(fun)))
-    assert not after.ok and "test_in_place.py:" in before.source
-    assert after.source.endswith(f"test_in_place.py:{fun.__code__.co_firstlineno + 1}")
+    assert not after.ok and "test_transformation.py:" in before.source
+    assert after.source.endswith(f"test_transformation.py:{fun.__code__.co_firstlineno + 1}")
