@@ -217,10 +217,11 @@ def test_forward_mode_agrees_with_reverse_or_the_error_names_it(row):
     rng = np.random.default_rng(0)
     x, v = ([rng.normal(size=x.shape).astype("f") for x in floats] for _ in range(2))
     loss = lambda x: sum(jnp.nan_to_num(y * y).sum() for y in fun(x))  # noqa: E731
-    try:
-        jax.jit(lambda: jax.jvp(loss, (x,), (v,))).lower()
-    except TypeError as error:
-        assert "forward_mode" in str(error)
+    for derivative in (lambda x: jax.jvp(loss, (x,), (v,)), jax.jacfwd(loss)):
+        try:
+            jax.jit(derivative).lower(x)
+        except TypeError as error:
+            assert "forward_mode" in str(error)
     with so.forward_mode():
         forward = jax.jit(lambda x: jax.jvp(loss, (x,), (v,))[1])(x)
     reverse = sum(map(np.vdot, jax.jit(jax.grad(loss))(x), v))

@@ -82,4 +82,4 @@ _tangents_p.def_impl(_refuse)
 _tangents_p.def_abstract_eval(lambda *tangents: tangents)
 mlir.register_lowering(_tangents_p, _refuse)
 ad.primitive_transposes[_tangents_p] = _transpose
-batching.primitive_batchers[_tangents_p] = lambda xs, axes: (_tangents_p.bind(*xs), axes)
+batching.primitive_batchers[_tangents_p] = _refuse  # as under `jacfwd`
