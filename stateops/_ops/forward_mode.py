@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax import Array
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -42,8 +42,7 @@ def with_vjp(
     def call(*args: Any) -> Any:
         if _forward.value:
             return fun(*args)
-        leaves, tree = jax.tree.flatten(args[static:])
-        return wrapped(*args[:static], *jax.tree.unflatten(tree, _reverse_only(*leaves)))
+        return wrapped(*args[:static], *jax.tree.map(_guarded, args[static:]))
 
     return call
 
@@ -52,15 +51,9 @@ def with_vjp(
 # first pass through a primitive that can be transposed, but raises our error if it is evaluated.
 
 
-@jax.custom_jvp
-def _reverse_only(*arrays: Array) -> tuple[Array, ...]:
-    return arrays
-
-
-def _guard_tangents(primals: Any, tangents: Any) -> Any:
-    moving = [x for x in tangents if not isinstance(x, jax.custom_derivatives.SymbolicZero)]
-    guarded = iter(_tangents_p.bind(*moving) if moving else ())
-    return primals, tuple(next(guarded) if any(x is y for y in moving) else x for x in tangents)
+def _guarded(x: Any) -> Any:
+    moves = isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.inexact)
+    return _primal_p.bind(x) if moves else x
 
 
 def _refuse(*_: Any) -> Any:
@@ -70,16 +63,19 @@ def _refuse(*_: Any) -> Any:
     )
 
 
-def _transpose(cotangents: Any, *tangents: Any) -> list[Any]:
-    pairs = zip(cotangents, tangents, strict=True)
-    return [cotangent if ad.is_undefined_primal(x) else None for cotangent, x in pairs]
+def _identity(name: str) -> Primitive:
+    primitive = Primitive(name)
+    primitive.def_abstract_eval(lambda x: x)
+    ad.primitive_transposes[primitive] = lambda cotangent, x: [cotangent]
+    return primitive
 
 
-_reverse_only.defjvp(_guard_tangents, symbolic_zeros=True)
-_tangents_p = Primitive("stateops_reverse_only")
-_tangents_p.multiple_results = True
-_tangents_p.def_impl(_refuse)
-_tangents_p.def_abstract_eval(lambda *tangents: tangents)
-mlir.register_lowering(_tangents_p, _refuse)
-ad.primitive_transposes[_tangents_p] = _transpose
-batching.primitive_batchers[_tangents_p] = _refuse  # as under `jacfwd`
+_primal_p, _tangent_p = _identity("stateops_guard"), _identity("stateops_reverse_only")
+_primal_p.def_impl(lambda x: x)
+mlir.register_lowering(_primal_p, lambda ctx, x: [x])
+batching.primitive_batchers[_primal_p] = lambda xs, axes: (_primal_p.bind(*xs), axes[0])
+# Differentiating removes the `custom_vjp` from the primal, and so the guard too.
+ad.primitive_jvps[_primal_p] = lambda xs, tangents: (xs[0], _tangent_p.bind(*tangents))
+_tangent_p.def_impl(_refuse)
+mlir.register_lowering(_tangent_p, _refuse)
+batching.primitive_batchers[_tangent_p] = _refuse  # as under `jacfwd`

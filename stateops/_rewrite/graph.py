@@ -37,7 +37,7 @@ BODIES = {
     "cond": ("branches",),
 }
 _CALLS = {"in_place", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"}
-_IDENTITIES = {"stop_gradient", "copy", "name", "stateops_depends_on"}
+_IDENTITIES = {"stop_gradient", "copy", "name", "stateops_depends_on", "stateops_guard"}
 _NEED_X64 = {"int64", "uint64", "float64", "complex128"}
 
 _load_p = Primitive("load")
