@@ -7,10 +7,12 @@ import os
 import platform
 from pathlib import Path
 
+import attention
 import buffers
 import copies
 import jax
 import layers
+import paged
 import rewrites
 import sharded
 import steps
@@ -37,6 +39,10 @@ SUITES = {
     "at": updates.at,
     "at-gradient": updates.gradients,
     "order": buffers.order,
+    "attend": attention.one_query,
+    "attend-options": attention.options,
+    "attend-compile": attention.compilation,
+    "paged": paged.steps,
     "prefill": layers.prefill,
     "decode": layers.decode,
     "nnx": layers.nnx_call,

@@ -2,6 +2,7 @@
 
 from stateops._buffers.kv_cache import KVCache
 from stateops._buffers.packing import pack, packed_map, segment_ids, segment_positions, unpack
+from stateops._buffers.paged_cache import PagedKVCache
 from stateops._buffers.ring import RingBuffer
 from stateops._display.drawing import draw_sequence_slice
 from stateops._explain.api import assert_in_place, explain
@@ -27,6 +28,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "KVCache",
+    "PagedKVCache",
     "Report",
     "Resources",
     "RingBuffer",

@@ -12,6 +12,8 @@ from typing import Any
 import jax
 
 from stateops._buffers.kv_cache import KVCache
+from stateops._buffers.paged_cache import PagedKVCache
+from stateops._buffers.quantized import Quantized
 from stateops._buffers.ring import RingBuffer
 from stateops._dispatch.registry import Choice
 from stateops._display.drawing import Drawing
@@ -20,10 +22,11 @@ from stateops._explain.report import Report
 from stateops._flax.serialization import register_with_flax
 from stateops._ops.resources import Resources
 
-_STATE_TYPES = (KVCache, Resources, RingBuffer)
+_STATE_TYPES = (KVCache, PagedKVCache, Resources, RingBuffer)
 # A result type that isn't exported is reached through the public name that returns it.
 _PICKLE_PATHS: dict[str, type] = {
     **{cls.__name__: cls for cls in (*_STATE_TYPES, Report)},
+    "KVCache.Quantized": Quantized,
     "Report.Leaf": Leaf,
     "Report.Temporary": Temporary,
     "draw_sequence_slice.Drawing": Drawing,
@@ -43,7 +46,7 @@ _FORMAT_1_MODULES: dict[str, list[type]] = {
 
 def register_formats() -> None:
     """Registers every type. The package calls this once its public names are defined."""
-    for cls in _STATE_TYPES:
+    for cls in (*_STATE_TYPES, Quantized):
         register_with_flax(cls)
         jax.export.register_pytree_node_serialization(
             cls,

@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from stateops._core import compat
 from stateops._core.arrays import is_key
+from stateops._core.types import Tree
 
 
 def opaque_false(x: Array) -> Array:
@@ -17,3 +19,18 @@ def opaque_false(x: Array) -> Array:
     # XLA knows that a boolean or an unsigned integer is never negative, so compare as a float.
     value = x.real.astype(jnp.float32)
     return (value < 0.25) & (value > 0.5)
+
+
+def finished(values: Tree) -> Tree:
+    """`values`, which XLA computes once and doesn't repeat inside what uses them.
+
+    A write that depends on the result therefore comes after every read that went into it.
+    """
+    if compat.CPU_KEEPS_BARRIERS:
+        return lax.optimization_barrier(values)
+
+    def in_a_branch(values: Tree) -> Tree:
+        never = opaque_false(jax.tree.leaves(values)[0].ravel()[0])
+        return lax.cond(never, lambda: jax.tree.map(jnp.zeros_like, values), lambda: values)
+
+    return lax.platform_dependent(values, cpu=in_a_branch, default=lax.optimization_barrier)

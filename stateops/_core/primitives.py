@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
-from jax.sharding import AbstractMesh, AxisType
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 
 def define_eager(primitive: Primitive) -> None:
@@ -36,6 +36,15 @@ def lower_plain(
         results = mlir.lower_fun(fun)(inner, *operands)
     ctx.set_tokens_out(inner.tokens_out)
     return results
+
+
+def with_result_shardings(results: list[Array], mesh: AbstractMesh, ctx: Any) -> list[Array]:
+    """Within `lower_plain`, constrains `results` to the explicit shardings of their types."""
+    if mesh.auto_axes or not mesh.explicit_axes:  # a constraint would gather automatic axes
+        return results
+    automatic = jax.sharding.get_abstract_mesh()
+    shardings = [NamedSharding(automatic, aval.sharding.spec) for aval in ctx.avals_out]
+    return lax.with_sharding_constraint(results, shardings)
 
 
 def depends_on(x: Array, unused: Sequence[Array]) -> Array:

@@ -105,3 +105,10 @@ def _violations(
         "Each row may be written once.",
         {"first": order[:-1], "second": order[1:], "row": at[1:]},
     )
+
+
+def end_to_end(n: Array, rows: int) -> tuple[Array, Array]:
+    """The lengths and offsets of runs of `n` that lie end to end, cut off after `rows`."""
+    n = jnp.clip(n, 0, rows)
+    starts = jnp.minimum(jnp.cumsum(n) - n, rows)
+    return jnp.minimum(n, rows - starts), starts

@@ -46,6 +46,7 @@ class Gauge(NamedTuple):
     held: int
     capacity: int
     dropped: int = 0
+    pages: Sequence[str] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,10 +116,10 @@ def gauges_in(tree: Any) -> list[Gauge]:
     ]
 
 
-def peek(x: Any) -> np.ndarray | None:
+def peek(x: Any, most: int = _MOST_COUNTS) -> np.ndarray | None:
     """The values of a small integer array, or `None` if they can't be had cheaply."""
     readable = isinstance(x, Array | np.ndarray | np.generic) and is_known(x) and not is_deleted(x)
-    if readable and x.size <= _MOST_COUNTS and x.dtype.kind in "iu":
+    if readable and x.size <= most and x.dtype.kind in "iu":
         # The step that made it may have failed. That error belongs to the next real use.
         with contextlib.suppress(RuntimeError, ValueError), jax.transfer_guard("allow"):
             return np.array(x)  # a copy: `device_get` would keep a view, which stops donation
@@ -192,6 +193,7 @@ def _bar(gauge: Gauge) -> list[str]:
         _cell("", "vertical-align:middle", bar),
         _cell(f"{gauge.held:,} of {gauge.capacity:,}"),
         _cell(f"{gauge.dropped:,} dropped" if gauge.dropped else "", f"color:{RED}"),
+        *([_cell(f"pages {', '.join(_first(list(gauge.pages), _IN_A_TABLE))}")] * bool(gauge.pages)),
     ]
 
 

@@ -24,7 +24,7 @@ _CUSTOM = {
 # Calls that are known to compute their results. A Pallas kernel, through Triton, isn't one.
 _LIBRARY = re.compile(
     r"(?!.*triton)_*(lapack|cublas|cudnn|cusolver|cusparse|cu_|hip|onednn|ducc|cub|xla\.gpu|gpu\$)"
-    r"|TopK|Cholesky|Qr|Eigh|LuDecomposition|InvertDiagBlocks"
+    r"|TopK|Cholesky|Qr|Eigh|LuDecomposition|InvertDiagBlocks|stateops_attention"
 )
 
 

@@ -157,6 +157,15 @@ def _beneath(value: Value) -> list[Value]:
     return reach(value, lambda x: x.operands[:1] if x.op in kept else [])
 
 
+def writes_onto(write: Value, old: Value, held: Held) -> bool:
+    """Whether the buffer that `write` updates comes from `old`, and not just the rows put in it."""
+
+    def earlier(x: Value) -> list[Value]:
+        return [y for y in (x.operands[:1] if x.op in WRITES else sources(x)) if y in held]
+
+    return old in reach(write, earlier)
+
+
 def is_on_one_device(value: Value) -> bool:
     """Whether `value` is an array on the first device, and a constant on the others."""
     if value.op != "select":

@@ -15,7 +15,7 @@ if(NOT EXISTS "${jaxlib}/include/xla/ffi/api/ffi.h")
 endif()
 find_package(Threads REQUIRED)
 
-add_library(stateops MODULE ragged_copy.cc)
+add_library(stateops MODULE attention.cc ragged_copy.cc)
 target_compile_features(stateops PRIVATE cxx_std_17)
 target_include_directories(stateops SYSTEM PRIVATE "${jaxlib}/include")
 target_link_libraries(stateops PRIVATE Threads::Threads)

@@ -99,6 +99,20 @@ void WithIsa([[maybe_unused]] Isa isa, const F& f) {
   f(Portable{});
 }
 
+// What affects the speed of a kernel, and never its result.
+struct Tuning {
+  Isa isa = BestIsa();
+  int64_t thread_bytes = 256 << 10;  // the least work that pays for waking a thread
+  int64_t stream_bytes = 8 << 20;    // output beyond this much bypasses the caches
+  int task_shift = 18;               // log2 of the bytes in a typical task
+};
+
+template <typename Pool>
+int64_t ThreadsFor(Pool& pool, const Tuning& tuning, int64_t bytes) {
+  const int64_t useful = bytes / tuning.thread_bytes;
+  return useful < 2 ? 1 : std::min<int64_t>(useful, pool.num_threads());
+}
+
 // Calls `task(i)` for each `i` below `count`, on at most `threads` threads: this one, and helpers
 // from `pool`. They take tasks from a counter, so a busy pool delays nothing and can't deadlock.
 template <typename Pool, typename Task>

@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "cpu.h"
+#include "floats.h"
 
 namespace stateops {
 
@@ -24,14 +25,6 @@ namespace stateops {
 struct Segments {
   const int32_t *n, *read, *write;
   int64_t count, input_rows, output_rows;
-};
-
-// What affects the speed of a kernel, and never its result.
-struct Tuning {
-  Isa isa = BestIsa();
-  int64_t thread_bytes = 256 << 10;  // the least work that pays for waking a thread
-  int64_t stream_bytes = 8 << 20;    // output beyond this much bypasses the caches
-  int task_shift = 18;               // log2 of the bytes in a typical task
 };
 
 // The segments cut down to the rows within both arrays, and indexed by the blocks that they write.
@@ -145,12 +138,6 @@ inline void PrefetchStart(const void* run, int64_t bytes) {
   }
 }
 
-template <typename Pool>
-int64_t ThreadsFor(Pool& pool, const Tuning& tuning, int64_t bytes) {
-  const int64_t useful = bytes / tuning.thread_bytes;
-  return useful < 2 ? 1 : std::min<int64_t>(useful, pool.num_threads());
-}
-
 // Calls `f(vectors, block)` on the blocks from byte `begin` to `end`. It writes `size` bytes.
 template <typename Pool, typename F>
 void ForBlocks(Pool& pool, const Tuning& tuning, Spans& spans, int64_t begin, int64_t end,
@@ -215,51 +202,6 @@ bool TrySpread(Pool& pool, const Tuning& tuning, const Segments& segments, int64
   });
   return true;
 }
-
-template <typename To, typename From>
-To BitCast(From from) {
-  To to;
-  std::memcpy(&to, &from, sizeof(to));
-  return to;
-}
-
-// Readers give element `i` of the input in the type in which it is summed.
-template <typename T>
-struct Plain {
-  const T* data;
-  T operator()(int64_t i) const { return data[i]; }
-};
-
-struct BFloat16 {
-  const uint16_t* data;
-  float operator()(int64_t i) const { return BitCast<float>(uint32_t{data[i]} << 16); }
-  // To nearest even. A NaN stays one, since in a sum of bfloat16 its low bits are zero.
-  static uint16_t Round(float x) {
-    const uint32_t bits = BitCast<uint32_t>(x);
-    return static_cast<uint16_t>((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
-  }
-};
-
-struct Float16 {
-  const uint16_t* data;
-  float operator()(int64_t i) const {
-    const int32_t magnitude = data[i] & 0x7FFF;
-    const uint32_t normal = (magnitude << 13) + ((magnitude >= 0x7C00 ? 224 : 112) << 23);
-    const uint32_t subnormal = BitCast<uint32_t>(static_cast<float>(magnitude) * 0x1p-24f);
-    const uint32_t small = magnitude < 0x400 ? ~0u : 0u;  // a branch wouldn't be vectorised
-    return BitCast<float>((subnormal & small) | (normal & ~small) | (data[i] & 0x8000u) << 16);
-  }
-};
-
-// Any type of 1, 2, 4 or 8 bits, packed from the low end of a byte, given the value of each code.
-struct Coded {
-  const uint8_t* data;
-  const float* values;
-  int bits;
-  float operator()(int64_t i) const {
-    return values[data[i * bits >> 3] >> (i * bits & 7) & ((1 << bits) - 1)];
-  }
-};
 
 // Sums the segments' rows of `input` into all of `output`, starting from zero or, with `add`, from
 // what it holds. `Out` is the reader's own type, or else `uint16_t` for a rounded bfloat16.

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding
 
 from stateops._core import compat
-from stateops._core.primitives import lower_plain
+from stateops._core.primitives import lower_plain, with_result_shardings
 from stateops._core.segments import Segments, clip
 from stateops._core.tracing import mesh_of
 from stateops._dispatch.target import lowering_target
@@ -67,12 +67,7 @@ def lower(
     plan = plan_for(case, mesh, implementation)
 
     def plain(*args: Array) -> list[Array]:
-        results = emit(plan, *args, **params)
-        if mesh.auto_axes or not mesh.explicit_axes:  # a constraint would gather automatic axes
-            return results
-        automatic = jax.sharding.get_abstract_mesh()
-        shardings = [NamedSharding(automatic, aval.sharding.spec) for aval in ctx.avals_out]
-        return lax.with_sharding_constraint(results, shardings)
+        return with_result_shardings(emit(plan, *args, **params), mesh, ctx)
 
     # The Mosaic back ends expect 32-bit indices, even in a program with x64 on.
     with jax.enable_x64(destination.dtype.name in _NEED_X64), compat.quiet_triton():

@@ -1,0 +1,387 @@
+"""The methods that `KVCache` and `PagedKVCache` share, and the checks of their arguments."""
+
+import abc
+import math
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import keystr
+from jax.typing import ArrayLike
+
+from stateops._buffers import quantized, sequences
+from stateops._core import bits
+from stateops._core.arrays import as_array, describe, known_or_traced, require_alive
+from stateops._core.checks import Indices, Rule, Violation, check
+from stateops._core.indices import (
+    MAX_INDEX,
+    DropMode,
+    bounded_integers,
+    check_mode,
+    check_option,
+    in_range,
+    static_size,
+)
+from stateops._core.tracing import broadcasting, detached, is_known
+from stateops._core.types import ArrayInput
+from stateops._display.summary import Displayed, Gauge, Summary, is_array, named_leaves, peek
+from stateops._ops.attention.case import Options
+from stateops._ops.attention.registry import BACKENDS
+
+
+class Cache(sequences.Rows, Displayed):
+    """The keys and values of one sequence in each slot."""
+
+    @property
+    @abc.abstractmethod
+    def heads(self) -> int:
+        """The number of key and value heads."""
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype in which keys and values are given."""
+        return self._keys().dtype
+
+    @property
+    def storage(self) -> np.dtype | None:
+        """The dtype in which they are quantised, or `None` if they are kept as given."""
+        codes, scales = quantized.parts(self._keys())
+        return None if scales is None else codes.dtype
+
+    @property
+    def k(self) -> Array:
+        """The keys as `[slots, capacity, heads, head_dim]`, zero past each slot's length.
+
+        A stacked cache gives `[slots, layers, capacity, heads, head_dim]`. XLA may have to copy the
+        cache to transpose it, which `attend` never does.
+        """
+        return self._view(values=False)
+
+    @property
+    def v(self) -> Array:
+        """The values, as `k` gives the keys."""
+        return self._view(values=True)
+
+    def append(
+        self,
+        k: ArrayInput,
+        v: ArrayInput,
+        n: ArrayInput | None = None,
+        *,
+        layer: ArrayLike | None = None,
+        mode: DropMode = None,
+    ) -> Self:
+        """Returns the cache with the first `n[i]` rows of `k[i]` and `v[i]` added to slot `i`.
+
+        Args:
+            k: Keys in the cache's dtype: padded, `[slots, T, heads, head_dim]`, or packed,
+                `[tokens, heads, head_dim]`. Packed rows stand in the order of the slots, and any
+                rows after the last slot's are padding.
+            v: Values, the same but for a last axis of `value_dim`.
+            n: From 0 to `T`, for each slot or for all. `None` means `T`. Packed rows need it.
+            layer: For a stacked cache, which layer. It may be traced.
+            mode: A slot that lacks room keeps what it has, and counts the rest in `dropped`. With
+                `None`, that raises if the counts are known, and `checkify` reports it if not.
+
+        Raises:
+            IndexError: A known `n` or `layer` is out of range, or a slot is known to lack room.
+        """
+        self._check()
+        check_mode(mode)
+        k, v = as_array(k, "k", self.dtype), as_array(v, "v", self.dtype)
+        tokens = k.shape[:1] if k.ndim == 3 else (self.slots, *k.shape[1:2])
+        for name, x, width in (("k", k, self.head_dim), ("v", v, self.value_dim)):
+            if x.shape != (*tokens, self.heads, width):
+                row = f"heads={self.heads}, {'head_dim' if width == self.head_dim else 'value_dim'}"
+                raise ValueError(
+                    f"{name} is {describe(x)}, but it must be [slots={self.slots}, T, {row}="
+                    f"{width}] or, packed, [tokens, {row}={width}]. k and v need the same tokens."
+                )
+            if x.dtype != self.dtype:
+                raise TypeError(
+                    f"{name} is {describe(x)}, but the cache holds {self.dtype}. "
+                    "Cast it with .astype(cache.dtype)."
+                )
+        n, layer = self._read_counts(n, k), self._read_layer(layer)
+        if mode is None and all(map(is_known, jax.tree.leaves((self, n, layer)))):
+            with jax.ensure_compile_time_eval():
+                self._room_rule()(*map(np.array, sequences.room(self, n, layer, k.shape[-3])))
+        return sequences.append(self, k, v, n, layer, checked=mode is None)
+
+    def attend(
+        self,
+        q: ArrayInput,
+        n: ArrayInput | None = None,
+        *,
+        layer: ArrayLike | None = None,
+        scale: ArrayLike | None = None,
+        causal: bool = True,
+        window: ArrayLike | None = None,
+        soft_cap: float | None = None,
+        sinks: ArrayInput | None = None,
+        bias: ArrayInput | None = None,
+        mask: ArrayInput | None = None,
+        implementation: str | None = None,
+    ) -> Array:
+        """Attention over the rows of each slot, with no copy of the cache.
+
+        Query `t` of slot `i` belongs to the `t`th of the last `n[i]` rows, and sees that row and
+        all before it. Scores and sums are computed in float32 or wider.
+
+        Args:
+            q: Queries, `[slots, T, q_heads, head_dim]`, or packed as for `append`. `q_heads` is a
+                multiple of the cache's heads, and each run of `q_heads // heads` shares one.
+            n: As given to `append`.
+            layer: For a stacked cache, which layer. It may be traced.
+            scale: The factor for the scores. `None` means `head_dim ** -0.5`.
+            causal: If false, as in cross-attention, every query sees all the rows of its slot.
+            window: A query sees its own row and the `window - 1` before it. It may be traced.
+            soft_cap: Makes each score `soft_cap * tanh(score / soft_cap)`, before the bias.
+            sinks: A logit for each query head, which joins the softmax and has no value.
+            bias: Is added to the scores. It broadcasts to `[slots, q_heads, T, capacity]`, where
+                for packed queries `T` counts all the tokens.
+            mask: Booleans that broadcast as `bias` does. A query sees only rows that are true.
+            implementation: `"native"`, `"blocks"` or `"xla"`. `None` takes the fastest that fits.
+
+        Returns:
+            An array like `q`, with a last axis of `value_dim`. It is zero for padding and for a
+            query that sees nothing, and NaN for one that needs a row that was dropped or never
+            appended.
+        """
+        self._check()
+        q = as_array(q, "q", self.dtype)
+        fits = q.ndim == 3 or (q.ndim == 4 and len(q) == self.slots)
+        if not fits or q.shape[-1] != self.head_dim or q.shape[-2] % self.heads:
+            row = f"a multiple of heads={self.heads}, head_dim={self.head_dim}"
+            raise ValueError(
+                f"q is {describe(q)}, but it must be [slots={self.slots}, T, {row}] or, packed, "
+                f"[tokens, {row}]."
+            )
+        if not jnp.issubdtype(q.dtype, jnp.floating):
+            raise TypeError(f"q is {describe(q)}, but it must have a floating dtype.")
+        scale = self.head_dim**-0.5 if scale is None else scale
+        if np.ndim(scale):
+            raise ValueError(f"scale must be a scalar; got shape {np.shape(scale)}.")
+        check_option(implementation, "implementation", (None, *BACKENDS.names))
+        scores = self.slots, q.shape[-2], q.shape[-3], self.capacity
+        given = {
+            "scale": scale,
+            "window": _read_window(window, causal),
+            "sinks": _read_logits(sinks, "sinks", scores[1:2], "[q_heads]"),
+            "bias": _read_logits(bias, "bias", scores, "[slots, q_heads, T, capacity]"),
+            "mask": _read_logits(mask, "mask", scores, "[slots, q_heads, T, capacity]"),
+        }
+        sizes = self.capacity, self.value_dim
+        options = Options(*sizes, bool(causal), _read_soft_cap(soft_cap), implementation)
+        n, layer = self._read_counts(n, q), self._read_layer(layer)
+        return sequences.attend(self, q, n, layer, given, options)
+
+    def mask(
+        self, queries: int, n: ArrayInput | None = None, *, layer: ArrayLike | None = None
+    ) -> Array:
+        """Which rows of `k` and `v` the rows just appended may see, for attention of your own.
+
+        Args:
+            queries: `T`, the number of query rows.
+            n: As given to `append`.
+            layer: For a stacked cache, which layer.
+
+        Returns:
+            Booleans, `[slots, 1, T, capacity]`, as `jax.nn.dot_product_attention` and Flax take
+            them. A query sees nothing if it is padding or its own row isn't in the cache.
+        """
+        self._check()
+        queries = static_size(queries, "queries")
+        return sequences.mask(self, self._read_n(n, queries), self._read_layer(layer), queries)
+
+    def reset(self, slots: ArrayInput | None = None) -> Self:
+        """Returns the cache with `slots` empty, and their `dropped` at 0.
+
+        No row is cleared, but what the slots held, NaN included, reaches no later result.
+
+        Args:
+            slots: An index, a vector of them, or a boolean for each slot. `None` means all.
+        """
+        self._check()
+        return sequences.reset(self, self._read_slots(True if slots is None else slots, "slots"))
+
+    def truncate(self, lengths: ArrayInput) -> Self:
+        """Returns the cache as if only the first `lengths[i]` rows had been appended to slot `i`.
+
+        Dropped rows count: they are the end of the sequence, and the first to go. To take back `r`
+        rows, pass `jnp.maximum(cache.lengths + cache.dropped - r, 0)`. A shorter slot stays.
+
+        Args:
+            lengths: For each slot, or for all. A stacked cache also takes `[slots, layers]`.
+        """
+        self._check()
+        shape = (
+            self.lengths.shape
+            if known_or_traced(lengths, "lengths")[0].ndim == 2
+            else (self.slots,)
+        )
+        return sequences.truncate(
+            self, bounded_integers(lengths, "lengths", shape, MAX_INDEX, "it counts rows")
+        )
+
+    def copy_slot(self, source: ArrayLike, to: ArrayInput) -> Self:
+        """Returns the cache with the sequence in slot `source` also in the slots `to`.
+
+        A dense cache copies the rows that the source holds, and a paged one shares its pages.
+
+        Args:
+            source: The index of a slot. A traced one that is out of range copies nothing.
+            to: An index, a vector of them, or a boolean for each slot.
+        """
+        self._check()
+        source = bounded_integers(
+            source, "source", (), self.slots - 1, f"there are {self.slots} slots"
+        )
+        return sequences.copy_slot(self, source, self._read_slots(to, "to"))
+
+    def reorder(self, parents: ArrayInput) -> Self:
+        """Returns the cache in which slot `i` has the sequence of slot `parents[i]`, for beams.
+
+        A dense cache copies the rows of the slots that change, and a paged one shares pages.
+
+        Args:
+            parents: An index for each slot. A slot whose traced index is out of range stays.
+        """
+        self._check()
+        why = f"there are {self.slots} slots"
+        parents = bounded_integers(parents, "parents", (self.slots,), self.slots - 1, why)
+        return sequences.reorder(self, parents.reshape(-1))
+
+    @abc.abstractmethod
+    def _keys(self) -> quantized.Stored:
+        """The array that holds the keys."""
+
+    def _summary(self) -> Summary:
+        name, leaves = type(self).__name__, named_leaves(self)
+        arrays = all(map(is_array, jax.tree.leaves(self, is_leaf=lambda x: x is None)))
+        if not arrays or min(len(self._keys().shape) - 3, self.lengths.ndim) <= bool(self.layers):
+            return Summary(name, leaves)
+        names = ["slots", "capacity", "heads", "head_dim", "dtype", "storage", "layers"]
+        names[4:4] = ["value_dim"] * (self.value_dim != self.head_dim)
+        facts, gauges = {x: getattr(self, x) for x in names if getattr(self, x) is not None}, []
+        lengths, dropped = peek(self.lengths), peek(self.dropped)
+        if lengths is not None and dropped is not None:
+            if self.layers:
+                lengths, dropped = lengths.max(-1), dropped.max(-1)
+            facts["lengths"] = lengths.ravel().tolist()
+            if dropped.any():
+                facts["dropped"] = dropped.ravel().tolist()
+            gauges = [
+                Gauge(f"slot {', '.join(map(str, i))}", int(n), self.capacity, int(dropped[i]))
+                for i, n in np.ndenumerate(lengths)
+            ]
+        return Summary(name, leaves, facts, gauges, inline=0)
+
+    @broadcasting()
+    def _view(self, values: bool) -> Array:
+        def held(lengths: Array, x: Array) -> Array:
+            mask = jnp.arange(self.capacity, dtype=np.int32) < lengths[..., None]
+            return jnp.where(mask[..., None, None], x, 0)
+
+        def view(cache: Self) -> Array:
+            if cache.lengths.ndim > (2 if self.layers else 1):
+                return jax.vmap(view)(cache)
+            rows = quantized.decode(cache._in_order(values))
+            return bits.exactly(held, cache.lengths)(rows if self.layers else rows[:, 0])
+
+        self._require_alive()
+        return view(self)
+
+    def _require_alive(self) -> None:
+        for path, leaf in jax.tree.leaves_with_path(self):
+            require_alive(leaf, f"The {type(self).__name__}'s {keystr(path)[1:]}")
+
+    def _check(self) -> None:
+        self._require_alive()
+        if self.lengths.ndim != (2 if self.layers else 1):
+            name = type(self).__name__
+            raise ValueError(
+                f"This {name} has extra leading axes: its lengths are {describe(self.lengths)}. "
+                f"Use it under jax.vmap, or stack layers with {name}.create(..., layers=)."
+            )
+
+    def _read_counts(self, n: ArrayInput | None, rows: Array) -> Indices:
+        """`n` for padded or packed `rows`."""
+        if rows.ndim == 4:
+            return self._read_n(n, rows.shape[1])
+        if n is None:
+            raise ValueError(
+                f"Rows of {describe(rows)} are packed, and need n, the count for each slot. Padded "
+                f"rows are [slots={self.slots}, T, heads={rows.shape[1]}, head_dim={rows.shape[2]}]."
+            )
+        n = bounded_integers(n, "n", (self.slots,), len(rows), f"{len(rows)} rows are given")
+        return check(Rule(_too_many, (self.slots, len(rows))), n)[0]
+
+    def _read_n(self, n: ArrayInput | None, rows: int) -> Indices:
+        why = f"each slot is given {rows} rows"
+        return bounded_integers(rows if n is None else n, "n", (self.slots,), rows, why)
+
+    def _read_layer(self, layer: ArrayLike | None) -> Indices | None:
+        name = type(self).__name__
+        if self.layers is None and layer is not None:
+            raise ValueError(f"layer needs a stacked cache, from {name}.create(..., layers=).")
+        if self.layers is None:
+            return None
+        if layer is None:
+            raise ValueError(f"This {name} stacks {self.layers} layers. Say which, with layer=.")
+        why = f"there are {self.layers} layers"
+        return bounded_integers(layer, "layer", (), self.layers - 1, why)
+
+    def _read_slots(self, slots: ArrayInput, name: str) -> Indices:
+        value, kind = known_or_traced(slots, name)
+        if value.ndim > 1 or (kind is bool and value.shape not in ((), (self.slots,))):
+            raise ValueError(
+                f"{name} must be an index, a vector of them, or a boolean for each of the "
+                f"{self.slots} slots; got shape {value.shape}."
+            )
+        if kind is bool:
+            return value.astype(bool)
+        return bounded_integers(slots, name, None, self.slots - 1, f"there are {self.slots} slots")
+
+
+def _too_many(xp: ModuleType, slots: int, tokens: int, n: Indices) -> Iterator[Violation]:
+    total = xp.asarray(xp.broadcast_to(n, (slots,)).sum())
+    message = f"n adds up to {{total}} rows, but only {tokens} packed rows are given."
+    yield Violation(total > tokens, message, {"total": total})
+
+
+def _read_window(window: ArrayLike | None, causal: bool) -> Indices | None:
+    if window is None:
+        return None
+    if not causal:
+        raise ValueError("window needs causal=True, which gives a query its row. Use a mask.")
+    why = "a query sees its own row"
+    size = bounded_integers(window, "window", (), MAX_INDEX, why)
+    return check(in_range("window", 1, MAX_INDEX, why), size)[0]
+
+
+def _read_soft_cap(soft_cap: Any) -> float | None:
+    if isinstance(soft_cap, jax.core.Tracer):
+        raise TypeError("soft_cap is static, so it can't be traced. Pass a Python number.")
+    if soft_cap is not None and not 0 < soft_cap < math.inf:
+        raise ValueError(f"soft_cap must be positive and finite, or None; got {soft_cap}.")
+    return None if soft_cap is None else float(soft_cap)
+
+
+def _read_logits(value: Any, name: str, shape: tuple[int, ...], axes: str) -> Array | None:
+    """`sinks`, `bias` or `mask`, checked to broadcast to `shape`."""
+    if value is None:
+        return None
+    x = as_array(value, name)
+    if name == "bias" and x.dtype == bool:
+        raise TypeError("bias is added to the scores, but holds booleans. Pass it as mask.")
+    if name == "mask" and x.dtype != bool:
+        raise TypeError(f"mask is {describe(x)}, but it must hold booleans. To add it, use bias.")
+    pairs = zip(x.shape[::-1], shape[::-1], strict=False)
+    if x.ndim > len(shape) or any(n not in (1, size) for n, size in pairs):
+        raise ValueError(f"{name} is {describe(x)}, but must broadcast to {axes} = {list(shape)}.")
+    return jnp.broadcast_to(x, shape) if name == "sinks" else x

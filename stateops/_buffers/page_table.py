@@ -1,0 +1,105 @@
+"""Which pages each slot holds, and which are free. Each layer has a pool of its own.
+
+A slot's entries after the pages that its length needs are stale. No operation here takes a pass
+over the pool, except to clear one small array.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from stateops._buffers import slot_rows
+from stateops._core.ordering import finished
+
+
+class Plan(NamedTuple):
+    """Where the new rows of each slot go."""
+
+    fits: Array  # `[slots]`: how many of them are stored
+    pages: Array  # `[slots, entries]`, from the page of the first new row on
+    new: Array  # the same: whether that page is taken from the pool
+    last: Array  # `[slots]`: the page that the slot has partly filled, if any
+    copied: Array  # `[slots]`: whether that one is shared, and so is copied to `pages[:, 0]`
+
+
+class PageTable(NamedTuple):
+    table: Array  # `[slots, layers, entries]`
+    references: Array  # `[layers, pages]`: how many slots hold each page
+    free: Array  # `[layers, pages]`: a stack of the pages that none holds
+    free_count: Array  # `[layers]`: its height
+
+    def plan(self, layer: Array, lengths: Array, n: Array, size: int, most: int) -> Plan:
+        """Serves the slots in order, each with up to `n <= most` rows, until the pool is empty."""
+        slots, entry, within = np.arange(len(n), dtype=np.int32), lengths // size, lengths % size
+        last = self.table.at[slots, layer, entry].get(mode="clip")
+        partial = (within > 0) & (n > 0)
+        # If all who share a page write to it, the last of them needs no copy.
+        rivals = partial & (last == last[:, None])
+        alone = rivals.sum(1, np.int32) == self.references.at[layer, last].get(mode="clip")
+        keeps = partial & alone & ~(rivals & (slots > slots[:, None])).any(1)
+        reuses = ((within > 0) & (keeps | ~partial)).astype(np.int32)
+        wanted = (within + n + size - 1) // size - reuses
+        left = self.free_count[layer] - (jnp.cumsum(wanted) - wanted)
+        granted = jnp.clip(left, 0, wanted)
+        copies = partial & ~keeps
+        blocked = keeps & (rivals & copies & (granted == 0)).any(1)
+        fits = jnp.where(blocked, 0, jnp.clip((granted + reuses) * size - within, 0, n))
+
+        entries = min((most + 2 * size - 2) // size, self.table.shape[2])
+        number = np.arange(entries, dtype=np.int32) - reuses[:, None]
+        new = (number >= 0) & (number < granted[:, None])
+        taken = self.free.at[layer, left[:, None] - 1 - number].get(mode="clip")
+        pages = jnp.clip(jnp.where(new, taken, last[:, None]), 0, self.free.shape[1] - 1)
+        return finished(Plan(fits, pages, new, last, copies & (granted > 0)))
+
+    def allocate(self, layer: Array, entry: Array, plan: Plan) -> "PageTable":
+        """Carries out `plan`, whose first page is each slot's `entry`."""
+        slots, entries = (np.arange(n, dtype=np.int32) for n in plan.pages.shape)
+        entries = jnp.where(plan.new, entry[:, None] + entries, self.table.shape[2])
+        pages = jnp.column_stack([plan.pages, plan.last])
+        changes = jnp.column_stack([plan.new.astype(np.int32), -plan.copied.astype(np.int32)])
+        return self._replace(
+            table=self.table.at[slots[:, None], layer, entries].set(plan.pages, mode="drop"),
+            references=self.references.at[layer, pages].add(changes, mode="drop"),
+            free_count=self.free_count.at[layer].subtract(plan.new.sum(dtype=np.int32)),
+        )
+
+    def take(self, parents: Array, before: Array, after: Array) -> "PageTable":
+        """Has each slot swap its first `before` pages for the first `after` of its parent."""
+        old = finished(self._between(0 * before, before))
+        # The entries may be overwritten only once they have been read.
+        after = jnp.where(old.max() > self.free.shape[1], 0, after)
+        slots = self.table.reshape(len(before), 1, -1, 1)
+        self = self._replace(table=slot_rows.take(slots, parents, after).reshape(self.table.shape))
+        shared = self._between(0 * after, after)
+        references = self.references.at[_layers(shared), shared].add(1, mode="drop")
+        return self._replace(references=references)._drop(old)
+
+    def release(self, keep: Array, held: Array) -> "PageTable":
+        """Has each slot give up the pages from entry `keep` to `held`, both `[slots, layers]`."""
+        return self._drop(finished(self._between(keep, held)))
+
+    def _between(self, first: Array, stop: Array) -> Array:
+        """`[layers, slots * entries]`: those entries' pages, and one past the last for the rest."""
+        entry = np.arange(self.table.shape[2], dtype=np.int32)
+        chosen = (first[..., None] <= entry) & (entry < stop[..., None])
+        pages = jnp.where(chosen, self.table, self.free.shape[1])
+        return pages.swapaxes(0, 1).reshape(len(self.free), -1)
+
+    def _drop(self, pages: Array) -> "PageTable":
+        layers, number = _layers(pages), jnp.arange(pages.shape[1], dtype=np.int32)[None]
+        references = self.references.at[layers, pages].subtract(1, mode="drop")
+        # Several slots may give up one page at once, and only one of them must free it.
+        owner = jnp.zeros_like(references).at[layers, pages].max(number, mode="drop")
+        unused = references.at[layers, pages].get(mode="fill", fill_value=1) == 0
+        freed = finished(unused & (owner.at[layers, pages].get(mode="clip") == number))
+        heights = self.free_count[:, None] + jnp.cumsum(freed, 1, np.int32)
+        top = jnp.where(freed, heights - 1, self.free.shape[1])
+        free = self.free.at[layers, top].set(pages, mode="drop")
+        return PageTable(self.table, references, free, heights[:, -1])
+
+
+def _layers(pages: Array) -> np.ndarray:
+    return np.arange(len(pages), dtype=np.int32)[:, None]

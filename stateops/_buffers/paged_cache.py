@@ -1,0 +1,312 @@
+"""`PagedKVCache`: a cache whose slots take their rows from one pool, and can share them."""
+
+import dataclasses
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+from stateops._buffers import quantized
+from stateops._buffers.cache import Cache
+from stateops._buffers.page_table import PageTable, Plan
+from stateops._buffers.quantized import Stored
+from stateops._buffers.sequences import at_layer, by_layer, spec_of
+from stateops._core import bits
+from stateops._core.checks import Indices, Rule, Violation
+from stateops._core.indices import static_size
+from stateops._display.summary import Gauge, Summary, peek
+from stateops._ops.rows import copy_rows, placed_zeros, read_sharding, row_sharding
+
+_STATIC = {"static": True}
+_MOST_SHOWN = 1 << 18  # entries of the page table to fetch from a device
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class PagedKVCache(Cache):
+    """A `KVCache` whose slots take pages of rows from one pool. Make one with `create`.
+
+    It has the methods and results of `KVCache`. `append` takes pages as it needs them, `reset` and
+    `truncate` give them back, and `copy_slot` and `reorder` share them, all inside the step.
+
+    Attributes:
+        stored: `[pages, page_size, 2 * heads, width]`, with the keys at the even heads and the
+            values at the odd ones. `width` is the larger of `head_dim` and `value_dim`. With
+            `storage`, it holds `codes` of that shape, and `scales` with a last axis of 1.
+        table: The pages of each slot, in order: int32 `[slots, ceil(capacity / page_size)]`.
+            Entries after those that a slot's length needs are stale.
+        references: How many slots hold each page: int32 `[pages]`.
+        free: The pages that none holds, in the first `free_count` of `[pages]` entries.
+        free_count: Their number.
+        lengths: The rows in each slot: int32 `[slots]`.
+        dropped: The rows at the end of each sequence that didn't fit, shaped like `lengths`.
+        capacity: The most rows that a slot holds. It is static, like those below.
+        head_dim: The size of a head of keys.
+        value_dim: The size of a head of values.
+        layers: The number of layers of a stacked cache, and otherwise `None`. It adds an axis to
+            each array: after the slots where there are any, and otherwise first.
+
+    Examples:
+        >>> cache = so.PagedKVCache.create(2, 64, heads=1, head_dim=4, pages=4, page_size=8)
+        >>> x = jnp.ones((10, 1, 4))  # packed rows
+        >>> cache = cache.append(x, x, [10, 0]).copy_slot(0, 1)
+        >>> print(cache.lengths, cache.free_pages)
+        [10 10] 2
+    """
+
+    stored: Stored
+    table: Array
+    references: Array
+    free: Array
+    free_count: Array
+    lengths: Array
+    dropped: Array
+    capacity: int = dataclasses.field(metadata=_STATIC)
+    head_dim: int = dataclasses.field(metadata=_STATIC)
+    value_dim: int = dataclasses.field(metadata=_STATIC)
+    layers: int | None = dataclasses.field(default=None, metadata=_STATIC)
+
+    @classmethod
+    def create(
+        cls,
+        slots: int,
+        capacity: int,
+        heads: int,
+        head_dim: int,
+        dtype: DTypeLike = jnp.float32,
+        *,
+        pages: int | None = None,
+        page_size: int = 16,
+        value_dim: int | None = None,
+        storage: DTypeLike | None = None,
+        layers: int | None = None,
+        sharding: NamedSharding | PartitionSpec | None = None,
+    ) -> Self:
+        """Returns an empty cache.
+
+        Args:
+            slots: The number of sequences.
+            capacity: The most rows in one sequence.
+            heads: The number of key and value heads.
+            head_dim: The size of a head.
+            dtype: A floating dtype for the keys and values.
+            pages: The pages in the pool of each layer. `None` means enough to fill every slot.
+            page_size: The rows in a page.
+            value_dim: As for `KVCache.create`.
+            storage: As for `KVCache.create`.
+            layers: As for `KVCache.create`.
+            sharding: How to spread `(slots, heads)` over a mesh. All the slots share the pool, so
+                only the heads can be split: `P(None, "model")`.
+        """
+        sizes = {"slots": slots, "capacity": capacity, "heads": heads, "head_dim": head_dim}
+        slots, capacity, heads, head_dim = (static_size(x, name, 1) for name, x in sizes.items())
+        value_dim = head_dim if value_dim is None else static_size(value_dim, "value_dim", 1)
+        entries = -(-capacity // (page_size := static_size(page_size, "page_size", 1)))
+        pages = slots * entries if pages is None else static_size(pages, "pages", 1)
+        stack = () if layers is None else (static_size(layers, "layers", 1),)
+        static_size((layers or 1) * pages * page_size, "layers * pages * page_size")
+        by_head, everywhere = _shardings(sharding, len(stack), heads)
+
+        def zeros(width: int, dtype: DTypeLike) -> Array:
+            return placed_zeros((*stack, pages, page_size, 2 * heads, width), dtype, by_head)
+
+        def counts(*shape: int) -> Array:
+            return placed_zeros(shape, np.int32, everywhere)
+
+        last_first = np.broadcast_to(np.arange(pages, dtype=np.int32)[::-1], (*stack, pages))
+        return cls(
+            stored=quantized.empty(zeros, max(head_dim, value_dim), dtype, storage),
+            table=counts(slots, *stack, entries),
+            references=counts(*stack, pages),
+            free=counts(*stack, pages) + last_first,
+            free_count=counts(*stack) + np.int32(pages),
+            lengths=counts(slots, *stack),
+            dropped=counts(slots, *stack),
+            capacity=capacity,
+            head_dim=head_dim,
+            value_dim=value_dim,
+            layers=stack[0] if stack else None,
+        )
+
+    @property
+    def heads(self) -> int:
+        """The number of key and value heads."""
+        return self.stored.shape[-2] // 2
+
+    @property
+    def pages(self) -> int:
+        """The number of pages in the pool of each layer."""
+        return self.stored.shape[-4]
+
+    @property
+    def page_size(self) -> int:
+        """The rows in a page."""
+        return self.stored.shape[-3]
+
+    @property
+    def free_pages(self) -> Array:
+        """The number of pages that no slot holds, in the layer with the fewest.
+
+        A slot needs at most `ceil(n / page_size) + 1` of them for `n` more rows, and an empty slot
+        one fewer. The result is a copy, which no step deletes.
+        """
+        return self.free_count.min(-1) if self.layers else jnp.copy(self.free_count)
+
+    def _keys(self) -> Stored:
+        return self.stored
+
+    def _head_spec(self) -> tuple[Any, Any]:
+        return None, spec_of(quantized.parts(self.stored)[0])[-2]
+
+    def _room_rule(self) -> Rule:
+        return Rule(_overflows, (self.capacity,))
+
+    def _page_table(self) -> PageTable:
+        layers = self.layers or 1
+        pool = (x.reshape(layers, -1) for x in (self.references, self.free))
+        table = self.table.reshape(self.slots, layers, -1)
+        return PageTable(table, *pool, self.free_count.reshape(layers))
+
+    def _with(self, pages: PageTable) -> Self:
+        fields = {name: x.reshape(getattr(self, name).shape) for name, x in pages._asdict().items()}
+        return dataclasses.replace(self, **fields)
+
+    def _held(self, lengths: Array) -> Array:
+        return -(-by_layer(lengths) // self.page_size)
+
+    def _plan(self, n: Array, layer: Array | None, most: int) -> tuple[Array, Array, Plan]:
+        """A valid layer, its lengths, and the plan for `n` more rows."""
+        lengths, dropped = (at_layer(self, x, layer) for x in (self.lengths, self.dropped))
+        # After a dropped row, a later one would stand at the wrong position.
+        n = jnp.where(dropped > 0, 0, jnp.minimum(n, self.capacity - lengths))
+        layer = jnp.int32(0) if layer is None else jnp.clip(layer, 0, (self.layers or 1) - 1)
+        return layer, lengths, self._page_table().plan(layer, lengths, n, self.page_size, most)
+
+    def _room(self, n: Array, layer: Array | None, most: int) -> Array:
+        return self._plan(n, layer, most)[2].fits
+
+    def _write(
+        self, k: Array, v: Array, starts: Array, n: Array, layer: Array | None
+    ) -> tuple[Self, Array]:
+        if not k.size:
+            return self, 0 * n
+        size, (*_, heads, width) = self.page_size, self.stored.shape
+        layer, lengths, plan = self._plan(n, layer, k.shape[-3])
+        slots, entries = (np.arange(count, dtype=np.int32) for count in plan.pages.shape)
+        if k.ndim == 4:
+            starts = slots * k.shape[1]
+
+        def interleave(*arrays: Array) -> Array:
+            padded = [jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])]) for x in arrays]
+            rows = jnp.stack([x.reshape(-1, *x.shape[-2:]) for x in padded], 2)
+            rows = rows.reshape(-1, heads, width)
+            return jnp.pad(rows, [(0, self.slots * (size - 1)), (0, 0), (0, 0)])
+
+        def first_row(page: Array) -> Array:
+            return (layer * self.pages + page) * size
+
+        # The rows of a shared page wait after the new ones, and one write stores them all.
+        rows = quantized.encode(bits.exactly(interleave)(k, v), self.stored)
+        within, waiting = lengths % size, k.size // (self.heads * self.head_dim) + slots * (size - 1)
+        kept, pool = jnp.where(plan.copied, within, 0), self._flat(2)
+        rows = copy_rows(pool, rows, kept, first_row(plan.last), waiting)
+        span = within[:, None], (within + plan.fits)[:, None]
+        low, high = (jnp.clip(i * size, *span) for i in (entries, entries + 1))
+        segments = (
+            (high - low, kept),
+            ((starts - within)[:, None] + low, waiting),
+            (first_row(plan.pages) + low % size, first_row(plan.pages[:, 0])),
+        )
+        pool = copy_rows(rows, pool, *(jnp.column_stack(x).ravel() for x in segments))
+        stored = jax.tree.map(lambda x, like: x.reshape(like.shape), pool, self.stored)
+        pages = self._page_table().allocate(layer, lengths // size, plan)
+        return dataclasses.replace(self._with(pages), stored=stored), plan.fits
+
+    def _flat(self, inner: int) -> Stored:
+        """The pool with all but its last `inner` axes merged."""
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[-inner:]), self.stored)
+
+    def _release(self, lengths: Array) -> Self:
+        return self._with(self._page_table().release(self._held(lengths), self._held(self.lengths)))
+
+    def _take(self, parents: Array, moves: Array, lengths: Array) -> Self:
+        counts = (jnp.where(moves[:, None], self._held(x), 0) for x in (self.lengths, lengths))
+        return self._with(self._page_table().take(parents, *counts))
+
+    def _operands(self) -> dict[str, Any]:
+        k, scales = quantized.parts(self._flat(3))
+        table = self._page_table().table
+        return {"k": k, "v": None, "k_scales": scales, "v_scales": None, "table": table}
+
+    def _in_order(self, values: bool) -> Stored:
+        table = self._page_table().table
+        table += np.arange(table.shape[1], dtype=np.int32)[:, None] * self.pages
+
+        def gather(table: Array, x: Array) -> Array:
+            x = x.at[table].get(mode="clip", out_sharding=row_sharding(3, x))
+            x = x.reshape(*table.shape[:2], -1, *x.shape[-2:])[:, :, : self.capacity]
+            x = x.reshape(*x.shape[:3], self.heads, 2, -1)
+            return x[..., int(values), : self.value_dim if values else self.head_dim]
+
+        return jax.tree.map(bits.exactly(gather, table), self._flat(3))
+
+    def _summary(self) -> Summary:
+        summary = super()._summary()
+        if not summary.facts:
+            return summary
+        facts = summary.facts | {"pages": self.pages, "page_size": self.page_size}
+        table, references = peek(self.table, _MOST_SHOWN), peek(self.references, _MOST_SHOWN)
+        if table is None or references is None or len(summary.gauges) != len(table):
+            return dataclasses.replace(summary, facts=facts)
+        # Of a stack, the first layer is shown.
+        table, references = (table[:, 0], references[0]) if self.layers else (table, references)
+        lengths = np.array(self.lengths).reshape(self.slots, -1)[:, 0]
+
+        def listed(gauge: Gauge, pages: np.ndarray, length: int) -> Gauge:
+            held = pages[: -(-length // self.page_size)]
+            return gauge._replace(pages=[f"{i}{'*' * int(references[i] > 1)}" for i in held])
+
+        used = int(np.count_nonzero(references))
+        gauges = [*map(listed, summary.gauges, table, lengths)]
+        gauges.insert(0, Gauge("pages in use (* shared)", used, self.pages))
+        return dataclasses.replace(summary, facts=facts | {"free_pages": self.pages - used}, gauges=gauges)
+
+
+def _overflows(
+    xp: ModuleType, capacity: int, lengths: Indices, n: Indices, fits: Indices
+) -> Iterator[Violation]:
+    details, fix = {"length": lengths, "n": n}, 'or pass mode="drop" to count such rows in `dropped`'
+    yield Violation(
+        n > capacity - lengths,
+        "Slot {i} of the PagedKVCache holds {length} rows and has no room for {n} more. Reset or "
+        f"truncate it, raise the capacity, {fix}.",
+        details,
+    )
+    yield Violation(
+        n > fits,
+        "Slot {i} of the PagedKVCache can't take {n} more rows: the pool is out of pages, or was "
+        f"when the slot dropped rows. Reset or truncate some slots, create more pages, {fix}.",
+        details,
+    )
+
+
+def _shardings(sharding: Any, stacked: int, heads: int) -> tuple[Any, Any]:
+    """The shardings of the pool and of the other arrays."""
+    if sharding is None:
+        return None, None
+    sharding = read_sharding(sharding)
+    slots, axes, *rest = *sharding.spec, None, None
+    if slots or any(rest):
+        raise ValueError(
+            f"sharding is {sharding.spec}, but all the slots share one pool, so only the heads can "
+            "be split: P(None, axis). For a pool on each device, make the cache inside shard_map."
+        )
+    sharding.update(spec=PartitionSpec(axes)).shard_shape((heads,))  # keys stay with their values
+    spec = PartitionSpec(*[None] * (stacked + 2), axes)
+    return sharding.update(spec=spec), sharding.update(spec=PartitionSpec())

@@ -1,0 +1,79 @@
+"""Rows that are stored in 8 bits, with a scale for each."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Quantized:
+    """An array that equals `codes * scales`. It is a pytree, and moves as an array's rows do.
+
+    Attributes:
+        codes: int8 or a float8.
+        scales: float32, with a last axis of size 1.
+        row_dtype: The name of the dtype in which rows are given and read. It is static.
+    """
+
+    codes: Array
+    scales: Array
+    row_dtype: str = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return jnp.dtype(self.row_dtype)
+
+
+Stored = Array | Quantized
+
+
+def empty(
+    zeros: Callable[[int, Any], Array], width: int, dtype: DTypeLike, storage: DTypeLike | None
+) -> Stored:
+    """Storage for rows of `dtype`, from a function that makes zeros of a given width and dtype."""
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(
+            f"dtype must be a floating type; got {jnp.dtype(dtype)}. To keep the rows in 8 bits, "
+            'pass storage="int8".'
+        )
+    if storage is None:
+        return zeros(width, dtype)
+    name = jnp.dtype(storage).name
+    if name != "int8" and not (name.startswith("float8") and jnp.finfo(storage).min < 0):
+        raise TypeError(f"storage must be int8, a signed float8 or None; got {name}.")
+    return Quantized(zeros(width, storage), zeros(1, np.float32), jnp.dtype(dtype).name)
+
+
+def parts(x: Stored) -> tuple[Array, Array | None]:
+    """The codes and the scales. Plain rows have no scales."""
+    return (x.codes, x.scales) if isinstance(x, Quantized) else (x, None)
+
+
+def encode(rows: Array, like: Stored) -> Stored:
+    """`rows` in the form of `like`. The largest element of a row gets the largest code."""
+    if not isinstance(like, Quantized):
+        return rows
+    x, dtype = lax.stop_gradient(rows).astype(np.float32), like.codes.dtype
+    limit = 127.0 if dtype == np.int8 else float(jnp.finfo(dtype).max)
+    scales = jnp.abs(x).max(-1, keepdims=True) / limit
+    x = jnp.clip(x / jnp.where(scales == 0, 1, scales), -limit, limit)
+    codes = (jnp.round(x) if dtype == np.int8 else x).astype(dtype)
+    return Quantized(codes, scales, like.row_dtype)
+
+
+def decode(x: Stored) -> Array:
+    """The rows that `x` stands for."""
+    if not isinstance(x, Quantized):
+        return x
+    return (x.codes.astype(np.float32) * x.scales).astype(x.dtype)

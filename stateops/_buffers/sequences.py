@@ -1,0 +1,256 @@
+"""What the methods of both caches compute, once they have checked their arguments.
+
+This file keeps the counts, and leaves the rows to the methods of `Rows`. An ordinary cache is
+treated as a stack of one layer.
+"""
+
+import abc
+import dataclasses
+import functools
+from typing import Any, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+from stateops._buffers.quantized import Stored
+from stateops._core.checks import Rule, check
+from stateops._core.indices import MAX_INDEX
+from stateops._core.placement import Placement, place, replicated
+from stateops._core.segments import end_to_end
+from stateops._core.tracing import broadcasting, mesh_of
+from stateops._ops.attention.case import Operands, Options
+from stateops._ops.attention.primitive import attention
+
+
+class Rows(abc.ABC):
+    """How a cache stores its rows. Counts that these methods take are `[slots, layers]`."""
+
+    lengths: Array
+    dropped: Array
+    layers: int | None
+    capacity: Any
+    head_dim: Any
+    value_dim: Any
+
+    @property
+    def slots(self) -> int:
+        """The number of sequences."""
+        return self.lengths.shape[-2 if self.layers else -1]
+
+    @abc.abstractmethod
+    def _room(self, n: Array, layer: Array | None, most: int) -> Array:
+        """How many of `n` more rows, at `most` that many, each slot can take."""
+
+    @abc.abstractmethod
+    def _write(
+        self, k: Array, v: Array, starts: Array, n: Array, layer: Array | None
+    ) -> tuple[Self, Array]:
+        """Stores what fits of `n` rows from `starts`. Also returns how many that is."""
+
+    @abc.abstractmethod
+    def _release(self, lengths: Array) -> Self:
+        """Gives up the rows after the first `lengths`."""
+
+    @abc.abstractmethod
+    def _take(self, parents: Array, moves: Array, lengths: Array) -> Self:
+        """Gives each slot that `moves` the `lengths` rows of its parent, or of the one parent."""
+
+    @abc.abstractmethod
+    def _operands(self) -> dict[str, Any]:
+        """The operands of attention that hold the rows."""
+
+    @abc.abstractmethod
+    def _in_order(self, values: bool) -> Stored:
+        """The keys or values as `[slots, layers, capacity, heads, ...]`, stale ones included."""
+
+    @abc.abstractmethod
+    def _head_spec(self) -> tuple[Any, Any]:
+        """The explicit mesh axes of the slots and of the heads."""
+
+    @abc.abstractmethod
+    def _room_rule(self) -> Rule:
+        """The rule, on lengths, `n` and `_room`, that every row fits."""
+
+
+Cache = TypeVar("Cache", bound=Rows)
+
+
+def by_layer(counts: Array) -> Array:
+    """`[slots, layers]`."""
+    return counts.reshape(len(counts), -1)
+
+
+def _is_layer(cache: Rows, layer: Array | None) -> Any:
+    return True if layer is None else jnp.arange(cache.layers, dtype=np.int32) == layer
+
+
+def at_layer(cache: Rows, counts: Array, layer: Array | None) -> Array:
+    """`[slots]`; 0 for a layer that doesn't exist."""
+    if layer is None:
+        return counts
+    return jnp.where(_is_layer(cache, layer)[None], counts, 0).sum(1, dtype=np.int32)
+
+
+def spec_of(x: Array) -> tuple[Any, ...]:
+    """The explicit mesh axes of each axis of `x`."""
+    return tuple(jax.typeof(x).sharding.spec)
+
+
+def sharded(x: Array, cache: Rows, *spec: Any) -> Array:
+    """`x` split as `spec` says over the explicit axes, on which JAX wants operands to agree."""
+    spec += (None,) * (x.ndim - len(spec))
+    if spec_of(x) == spec:
+        return x
+    mesh = mesh_of(*map(jax.typeof, jax.tree.leaves((x, cache))))
+    return place(x, Placement(NamedSharding(mesh, PartitionSpec(*spec))))
+
+
+def _per_slot(x: Array, cache: Rows) -> Array:
+    """`x` broadcast to `[slots]`, and sharded as the slots are."""
+    return sharded(jnp.broadcast_to(x, (cache.slots,)), cache, cache._head_spec()[0])
+
+
+def _by_head(x: Array, cache: Rows) -> Array:
+    """Padded or packed rows, sharded as the cache is."""
+    slots, heads = cache._head_spec()
+    return sharded(x, cache, *(slots, None, heads)[-(x.ndim - 1) :])
+
+
+def _with_counts(cache: Cache, lengths: Array, dropped: Array) -> Cache:
+    counts = {"lengths": lengths, "dropped": dropped}
+    shaped = {name: x.reshape(cache.lengths.shape) for name, x in counts.items()}
+    return dataclasses.replace(cache, **shaped)  # type: ignore[type-var]
+
+
+def _runs(cache: Rows, rows: Array, n: Array, layer: Array | None) -> tuple[Array, Array]:
+    """The valid `n` of each slot, and where its rows start on the token axis of `rows`."""
+    n = jnp.broadcast_to(n, (cache.slots,))
+    if rows.ndim == 3:
+        n, starts = (_per_slot(x, cache) for x in end_to_end(replicated(n), len(rows)))
+    else:
+        n = _per_slot(jnp.clip(n, 0, rows.shape[1]), cache)
+        starts = 0 * n  # `zeros_like` would lose an explicit sharding where no mesh is set
+    return n if layer is None else jnp.where(_is_layer(cache, layer).any(), n, 0), starts
+
+
+@functools.partial(jax.jit, static_argnames="most")
+@broadcasting()
+def room(cache: Rows, n: Array, layer: Array | None, most: int) -> tuple[Array, Array, Array]:
+    """The arguments of `_room_rule`."""
+    n = _per_slot(n, cache)
+    return at_layer(cache, cache.lengths, layer), n, cache._room(n, layer, most)
+
+
+@functools.partial(jax.jit, static_argnames="checked")
+@broadcasting()
+def append(
+    cache: Cache, k: Array, v: Array, n: Array, layer: Array | None, checked: bool
+) -> Cache:
+    """Adds `n[i]` rows to slot `i`. With `checked`, `checkify` reports those that don't fit."""
+    n, starts = _runs(cache, k, n, layer)
+    written, fits = cache._write(_by_head(k, cache), _by_head(v, cache), starts, n, layer)
+    if checked:
+        _, n, fits = check(cache._room_rule(), at_layer(cache, cache.lengths, layer), n, fits)
+    lengths, dropped, is_layer = *map(by_layer, (cache.lengths, cache.dropped)), _is_layer(cache, layer)
+    lengths += jnp.where(is_layer, fits[:, None], 0)
+    dropped += jnp.minimum(jnp.where(is_layer, (n - fits)[:, None], 0), MAX_INDEX - lengths - dropped)
+    return _with_counts(written, lengths, dropped)
+
+
+@functools.partial(jax.jit, static_argnames="count")
+@broadcasting()
+def mask(cache: Rows, n: Array, layer: Array | None, count: int) -> Array:
+    """Which rows each of `count` queries sees."""
+    n, t = _per_slot(jnp.clip(n, 0, count), cache)[:, None], jnp.arange(count, dtype=np.int32)
+    length, dropped = (at_layer(cache, x, layer)[:, None] for x in (cache.lengths, cache.dropped))
+    first = length + dropped - n
+    # If a slot has fewer than `n` rows, nothing says which query has which.
+    held = (t < n) & (first >= 0) & (t < length - first)
+    rows = jnp.arange(cache.capacity, dtype=np.int32)
+    return (held[..., None] & (rows <= (first + t)[..., None]))[:, None]
+
+
+@functools.partial(jax.jit, static_argnames="options")
+@broadcasting()
+def attend(
+    cache: Rows, q: Array, n: Array, layer: Array | None, given: dict[str, Any], options: Options
+) -> Array:
+    """Attention for `n[i]` queries of each slot. `given` has the options that are arrays."""
+    if not q.size:
+        return jnp.zeros_like(q, shape=(*q.shape[:-1], cache.value_dim))
+    scale, window, sinks, bias, visible = map(given.get, ("scale", "window", "sinks", "bias", "mask"))
+    x = Operands(
+        q=_by_head(q, cache),
+        **cache._operands(),
+        lengths=by_layer(cache.lengths),
+        dropped=by_layer(cache.dropped),
+        n=_per_slot(n, cache),
+        layer=layer,
+        scale=scale,
+        window=window,
+        sinks=sinks,
+        bias=bias,
+    )
+    widen = functools.partial(jnp.asarray, dtype=x.sum_dtype)
+    scale, sinks, bias = jax.tree.map(widen, (scale, sinks, bias))
+    if visible is not None:
+        bias = jnp.where(visible, widen(0) if bias is None else bias, -np.inf)
+    if bias is not None:
+        bias = jnp.broadcast_to(bias, jnp.broadcast_shapes(bias.shape, (1, 1, 1, cache.capacity)))
+    out = attention(x._replace(scale=scale, sinks=sinks, bias=bias), options)
+    return sharded(out, cache, *spec_of(q)) if any(spec_of(q)) else out
+
+
+def _chosen(cache: Rows, slots: Array) -> Array:
+    """Indices or booleans as a boolean for each slot."""
+    if slots.dtype != bool:
+        numbers = jnp.arange(cache.slots, dtype=np.int32)
+        slots = (numbers[:, None] == replicated(slots).reshape(1, -1)).any(1)
+    return _per_slot(slots, cache)
+
+
+@jax.jit
+def reset(cache: Cache, slots: Array) -> Cache:
+    """Empties `slots`, given as indices or booleans."""
+    return truncate(cache, jnp.where(_chosen(cache, slots), np.int32(0), MAX_INDEX))
+
+
+@jax.jit
+@broadcasting()
+def truncate(cache: Cache, most: Array) -> Cache:
+    """Shortens each sequence, with its dropped rows, to `most`."""
+    # Clearing the rows would have XLA copy the cache, in a step that attends and then resets.
+    lengths, dropped = by_layer(cache.lengths), by_layer(cache.dropped)
+    most = _per_slot(most, cache)[:, None] if most.ndim < 2 else most
+    totals = jnp.clip(sharded(most, cache, *spec_of(lengths)), 0, lengths + dropped)
+    lengths = jnp.minimum(lengths, totals)
+    return _with_counts(cache._release(lengths), lengths, totals - lengths)
+
+
+@jax.jit
+def copy_slot(cache: Cache, source: Array, to: Array) -> Cache:
+    """Copies the sequence in `source` to the slots `to`."""
+    return _inherit(cache, source[None], _chosen(cache, to))
+
+
+@jax.jit
+def reorder(cache: Cache, parents: Array) -> Cache:
+    """Gives slot `i` the sequence in slot `parents[i]`."""
+    return _inherit(cache, replicated(parents), _per_slot(np.True_, cache))
+
+
+@broadcasting()
+def _inherit(cache: Cache, parents: Array, wanted: Array) -> Cache:
+    exists = (parents >= 0) & (parents < cache.slots)
+    moves = wanted & _per_slot(exists & (parents != jnp.arange(cache.slots, dtype=np.int32)), cache)
+    parents = jnp.clip(parents, 0, cache.slots - 1)
+
+    def inherited(counts: Array) -> Array:
+        theirs = jnp.broadcast_to(replicated(counts)[parents], counts.shape)
+        return jnp.where(moves[:, None], sharded(theirs, cache, *spec_of(counts)), counts)
+
+    lengths, dropped = (inherited(by_layer(x)) for x in (cache.lengths, cache.dropped))
+    return _with_counts(cache._take(parents, moves, lengths), lengths, dropped)

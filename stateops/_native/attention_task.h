@@ -1,0 +1,253 @@
+// One task of `attention.h`: a running softmax over blocks of rows. `vectors.h` includes this file
+// once for each instruction set.
+
+// The queries that share each load of a row. Four accumulators for each must fit in registers.
+inline constexpr int kGroup = kLanes == 16 ? 4 : 2;
+
+template <typename T>
+T Load(const void* from) {
+  T x;
+  std::memcpy(&x, from, sizeof(x));
+  return x;
+}
+
+inline void Store(float* to, V x) { std::memcpy(to, &x, sizeof(x)); }
+inline V Splat(float x) { return x - V{}; }
+
+// Elements `d` onwards of a stored row, as floats.
+template <Format kFormat>
+V Read(const char* row, int64_t d) {
+  row += d * ItemBytes(kFormat);
+  if constexpr (kFormat == Format::kFloat32) return Load<V>(row);
+  if constexpr (kFormat == Format::kBFloat16) return FromBFloat16(Load<H>(row));
+  if constexpr (kFormat == Format::kFloat16) return FromFloat16(Load<H>(row));
+  if constexpr (kFormat == Format::kInt8) return FromInt8(Load<B>(row));
+  const H x = Widen(Load<B>(row));
+  if constexpr (kFormat == Format::kE5M2) return FromFloat16(x << 8);
+  // As a float16 its exponent has a bias that is 8 larger. Only NaN carries into the top bit.
+  const H magnitude = (x & 0x7F) << 7, nan = (magnitude + 0x80) & 0x4000;
+  return FromFloat16(magnitude | nan | (x & 0x80) << 8) * 256.f;
+}
+
+// `exp(x)` for `x <= 0`, to about one unit in the last place.
+inline V Exp(V x) {
+  const V rounded = Fma(x, Splat(1.44269504f), Splat(0x1.8p23f)), n = rounded - 0x1.8p23f;
+  const V r = Fma(n, Splat(2.12194440e-4f), Fma(n, Splat(-0.693359375f), x));
+  V series = Splat(1.f / 5040);
+  for (float c : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) {
+    series = Fma(series, r, Splat(c));
+  }
+  return x < -87.f ? V{} : series * (V)((((I)rounded + 127) & 255) << 23);
+}
+
+inline V Tanh(V x) {
+  const V size = x < 0 ? -x : x, e = Exp(-2 * size), square = x * x, far = (1 - e) / (1 + e);
+  const V near = x * (1 + square * (-1.f / 3 + square * (2.f / 15 + square * (-17.f / 315))));
+  return size < 0.125f ? near : x < 0 ? -far : far;
+}
+
+inline float SumOfLanes(V x) {
+  for (int lanes = kLanes; lanes > 1; lanes /= 2) x = Pairs(x, x);
+  return x[0];
+}
+
+// One block of the rows of one head.
+struct Rows {
+  const char* data;
+  const int64_t* index;
+  int64_t bytes;
+  const char* operator[](int64_t r) const { return data + index[r] * bytes; }
+};
+
+struct Block {
+  Rows k, v, next_k;
+  int64_t start, count, q_width, v_width;
+  alignas(kLineBytes) float k_scales[kBlockRows], v_scales[kBlockRows];
+};
+
+using Weights = float[kBlockRows];
+
+// The product of each query with the first `count` keys. Meanwhile it fetches the values.
+template <Format kFormat, int kQueries>
+void Scores(const Block& block, int64_t count, const float* q, Weights* scores) {
+  const int64_t width = block.q_width;
+  for (int64_t r = 0; r < count; r += kLanes) {
+    V parts[kQueries][kLanes / 4];
+    for (int part = 0; part < kLanes / 4; ++part) {
+      const char *keys[4], *values[4];
+      for (int i = 0; i < 4; ++i) {
+        keys[i] = block.k[r + 4 * part + i], values[i] = block.v[r + 4 * part + i];
+      }
+      V sums[kQueries][4] = {};
+      for (int64_t d = 0; d < width; d += kLanes) {
+        for (int i = 0; i < 4; ++i) {
+          Prefetch(values[i] + std::min(d, block.v_width - 1) * ItemBytes(kFormat));
+          const V key = Read<kFormat>(keys[i], d);
+          for (int g = 0; g < kQueries; ++g) {
+            sums[g][i] = Fma(key, Load<V>(q + g * width + d), sums[g][i]);
+          }
+        }
+      }
+      for (int g = 0; g < kQueries; ++g) {
+        parts[g][part] = Pairs(Pairs(sums[g][0], sums[g][1]), Pairs(sums[g][2], sums[g][3]));
+      }
+    }
+    for (int g = 0; g < kQueries; ++g) {
+      for (int n = kLanes / 8; n; n /= 2) {
+        for (int i = 0; i < n; ++i) parts[g][i] = Pairs(parts[g][2 * i], parts[g][2 * i + 1]);
+      }
+      Store(scores[g] + r, parts[g][0]);
+    }
+  }
+}
+
+// Turns one query's scores into weights. Returns the factor by which its earlier sums shrink.
+inline float Softmax(const Tile& tile, const Block& block, int64_t count, int64_t token,
+                     int64_t head, float* weights, float& peak, float& total) {
+  const Attention& a = *tile.call;
+  const int64_t stop = a.causal ? tile.position + token - tile.token + 1 - block.start : count;
+  const float low = a.causal ? stop - tile.window : 0, high = std::min(stop, count);
+  alignas(kLineBytes) float bias[kBlockRows];
+  if (a.bias) {
+    const int64_t t = a.packed ? token : token - tile.slot * a.tokens;
+    const int64_t plane = tile.slot % a.bias_slots * a.bias_heads + head % a.bias_heads;
+    const int64_t row = plane * a.bias_tokens + t % a.bias_tokens;
+    std::fill(std::copy_n(a.bias + row * a.capacity + block.start, count, bias), bias + kBlockRows,
+              0.f);
+  }
+  V lane, peaks = Splat(peak), totals = {};
+  for (int i = 0; i < kLanes; ++i) lane[i] = i;
+  const V hidden = Splat(-kInfinity);
+  for (int64_t r = 0; r < count; r += kLanes, lane += float{kLanes}) {
+    V x = Load<V>(weights + r);
+    if (a.k_scales) x *= Load<V>(block.k_scales + r);
+    if (a.soft_cap) x = a.soft_cap * Tanh(x / a.soft_cap);
+    if (a.bias) x = Load<V>(bias + r) == hidden ? hidden : x + Load<V>(bias + r);
+    x = lane < low ? hidden : x;
+    x = lane < high ? x : hidden;
+    peaks = x > peaks ? x : peaks;
+    Store(weights + r, x);
+  }
+  const float before = peak;
+  float lanes[kLanes];
+  Store(lanes, peaks);
+  for (int n = kLanes / 2; n; n /= 2) {
+    for (int i = 0; i < n; ++i) lanes[i] = std::max(lanes[i], lanes[i + n]);
+  }
+  peak = lanes[0];
+  for (int64_t r = 0; r < count; r += kLanes) {
+    const V x = Exp(Load<V>(weights + r) - lanes[0]);
+    totals += x;
+    Store(weights + r, a.v_scales ? x * Load<V>(block.v_scales + r) : x);
+  }
+  const float fade = Exp(Splat(before - lanes[0]))[0];
+  total = fade * total + SumOfLanes(totals);
+  return fade;
+}
+
+// Adds `kVectors` of each weighted value, from element `d`. Meanwhile it fetches the next keys.
+template <Format kFormat, int kQueries, int kVectors>
+void AddValues(const Block& block, int64_t count, int64_t d, const Weights* weights,
+               const float* fades, float* out) {
+  constexpr int64_t kItem = ItemBytes(kFormat), kBytes = kVectors * kLanes * kItem;
+  V sums[kQueries][kVectors] = {};
+  const int64_t ahead = std::max<int64_t>(0, std::min(d * kItem, block.next_k.bytes - kBytes));
+  for (int64_t r = 0; r < count; ++r) {
+    const char *row = block.v[r], *next = block.next_k[r] + ahead;
+    for (int64_t i = 0; i < kBytes; i += kLineBytes) Prefetch(next + i);
+    for (int i = 0; i < kVectors; ++i) {
+      const V value = Read<kFormat>(row, d + i * kLanes);
+      for (int g = 0; g < kQueries; ++g) sums[g][i] = Fma(value, Splat(weights[g][r]), sums[g][i]);
+    }
+  }
+  for (int g = 0; g < kQueries; ++g) {
+    for (int i = 0; i < kVectors; ++i) {
+      float* const at = out + g * block.v_width + d + i * kLanes;
+      Store(at, Fma(Load<V>(at), Splat(fades[g]), sums[g][i]));
+    }
+  }
+}
+
+// Adds a block to the running softmax of the queries of head `h`, from `first` on.
+template <Format kFormat, int kQueries = kGroup>
+void AddBlock(const Tile& tile, Task& task, const Block& block, const float* q, int64_t h,
+              int64_t first) {
+  const int64_t queries = tile.queries();
+  for (; first + kQueries <= queries; first += kQueries) {
+    const int64_t i = h * queries + first, last = tile.Token(first + kQueries - 1) - tile.token;
+    int64_t count = block.count, d = 0;
+    if (tile.call->causal) count = std::min(count, tile.position + last + 1 - block.start);
+    if (count <= 0) continue;
+    alignas(kLineBytes) Weights weights[kQueries];
+    float fades[kQueries];
+    Scores<kFormat, kQueries>(block, count, q + i * block.q_width, weights);
+    for (int g = 0; g < kQueries; ++g) {
+      fades[g] = Softmax(tile, block, count, tile.Token(first + g), tile.Head(h, first + g),
+                         weights[g], task.peaks.data()[i + g], task.totals.data()[i + g]);
+    }
+    float* const out = task.sums.data() + i * block.v_width;
+    for (; d + 4 * kLanes <= block.v_width; d += 4 * kLanes) {
+      AddValues<kFormat, kQueries, 4>(block, count, d, weights, fades, out);
+    }
+    for (; d < block.v_width; d += kLanes) {
+      AddValues<kFormat, kQueries, 1>(block, count, d, weights, fades, out);
+    }
+  }
+  if constexpr (kQueries > 1) AddBlock<kFormat, kQueries - 1>(tile, task, block, q, h, first);
+}
+
+// A block of rows that don't end with a whole vector, copied and padded with zeros.
+struct Padded {
+  int64_t bytes, padded_bytes;
+  std::vector<char> memory = std::vector<char>(bytes < padded_bytes ? kBlockRows * padded_bytes : 0);
+  int64_t index[kBlockRows] = {};
+
+  Rows Of(Rows rows) {
+    if (memory.empty()) return rows;
+    for (int64_t r = 0; r < kBlockRows; ++r) {
+      std::memcpy(&memory[(index[r] = r) * padded_bytes], rows[r], bytes);
+    }
+    return {memory.data(), index, padded_bytes};
+  }
+};
+
+inline void RunTask(const Tile& tile, Task& task) {
+  const Attention& a = *tile.call;
+  const int64_t item = ItemBytes(a.format), queries = tile.queries(), all = tile.heads * queries;
+  Block block;
+  block.q_width = (a.head_dim + kLanes - 1) / kLanes * kLanes;
+  block.v_width = task.width = (a.value_dim + kLanes - 1) / kLanes * kLanes;
+  task.peaks = Floats(all), task.totals = Floats(all), task.sums = Floats(all * task.width);
+  Floats q(all * block.q_width);
+  for (int64_t i = 0; i < all; ++i) {
+    const int64_t row = tile.Token(i % queries) * a.q_heads + tile.Head(i / queries, i % queries);
+    float* const to = q.data() + i * block.q_width;
+    for (int64_t d = 0; d < a.head_dim; ++d) to[d] = a.q[row * a.head_dim + d] * *a.scale;
+    task.peaks.data()[i] = kLowest;
+  }
+  // In a page, the values of a head follow its keys, and both have the wider one's size.
+  const int64_t widest = std::max(a.head_dim, a.value_dim), after = a.table != nullptr;
+  const int64_t k_bytes = (after ? widest : a.head_dim) * item;
+  const int64_t v_bytes = (after ? widest : a.value_dim) * item;
+  Padded keys{a.head_dim * item, block.q_width * item};
+  Padded values{a.value_dim * item, block.v_width * item};
+  const std::vector<int64_t> rows = RowsOf(tile, task);
+  constexpr decltype(&AddBlock<Format::kFloat32>) kAdd[] = {
+      AddBlock<Format::kFloat32>, AddBlock<Format::kBFloat16>, AddBlock<Format::kFloat16>,
+      AddBlock<Format::kE4M3>,    AddBlock<Format::kE5M2>,     AddBlock<Format::kInt8>};
+  for (block.start = task.begin; block.start < task.end; block.start += kBlockRows) {
+    const int64_t* const index = &rows[block.start - task.begin];
+    block.count = std::min(kBlockRows, task.end - block.start);
+    for (int64_t h = 0; h < tile.heads; ++h) {
+      block.k = keys.Of({a.k + 2 * h * k_bytes, index, k_bytes});
+      block.v = values.Of({a.v + (2 * h + after) * v_bytes, index, v_bytes});
+      block.next_k = {a.k, index + kBlockRows, k_bytes};
+      if (h + 1 < tile.heads) block.next_k = {a.k + 2 * (h + 1) * k_bytes, index, k_bytes};
+      for (int64_t r = 0; a.k_scales && r < kBlockRows; ++r) {
+        block.k_scales[r] = a.k_scales[index[r] + 2 * h];
+        block.v_scales[r] = a.v_scales[index[r] + 2 * h + after];
+      }
+      kAdd[static_cast<int>(a.format)](tile, task, block, q.data(), h, 0);
+    }
+  }
+}

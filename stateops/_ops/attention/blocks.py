@@ -1,0 +1,57 @@
+"""Attention in plain JAX, as a loop over blocks of rows, from the first that is seen to the last."""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from stateops._ops.attention import xla
+from stateops._ops.attention.case import Backend, Case, Operands, over_batch
+
+# The keys to read at once. They should fit a CPU's cache. On accelerators loop iterations are
+# expensive, so blocks are larger.
+_CPU_BLOCK_BYTES = 2 << 20
+_ACCELERATOR_BLOCK_BYTES = 32 << 20
+_MIN_BLOCK = 32
+
+
+class _Blocks(Backend):
+    def attend(self, case: Case, x: Operands) -> Array:
+        def one(x: Operands) -> Array:
+            return xla.attend(x, case.options, functools.partial(_over_rows, case, x))
+
+        return over_batch(one, x)
+
+
+IMPLEMENTATION = _Blocks()
+
+
+def _over_rows(case: Case, x: Operands, tiles: xla.Tiles) -> xla.Sums:
+    options, q = case.options, tiles.q
+    capacity, (count, heads, group, tokens, head_dim) = options.capacity, q.shape
+    budget = _CPU_BLOCK_BYTES if case.target.platform == "cpu" else _ACCELERATOR_BLOCK_BYTES
+    # Each block rescales every query's sum, so many queries want long blocks. But it is a copy.
+    size = budget // (count * heads * head_dim * q.dtype.itemsize)
+    size = max(size, min(group * tokens, 2 * head_dim))
+    size = min(max(min(size, capacity // 16), _MIN_BLOCK), capacity)
+
+    def add_block(i: Array, sums: xla.Sums) -> xla.Sums:
+        start = jnp.minimum(i * size, capacity - size)  # the last block may step back
+        rest = tiles._replace(first=jnp.maximum(tiles.first, i * size))
+        read = functools.partial(xla.read, x, options, rest, start, size)
+        if x.k.dtype == q.dtype:
+            rows = read()
+        else:
+            # Without a branch in the way, XLA may convert all the rows before the loop.
+            rows = lax.cond(start >= 0, read, lambda: [jnp.zeros_like(a) for a in read()])
+        return sums.merge(xla.sums_over(x, options, rest, start, *rows))
+
+    # Finding the range of several devices' sequences would take a collective.
+    seen: Any = (0, capacity) if case.target.partitioned else (tiles.first.min(), tiles.stop.max())
+    zeros = jnp.zeros_like(q[..., :1])
+    values = jnp.broadcast_to(zeros, (*q.shape[:-1], options.value_dim))
+    empty = xla.Sums(zeros + jnp.finfo(q.dtype).min, zeros, values)
+    bounds = (jnp.asarray(i, np.int32) for i in (seen[0] // size, -(-seen[1] // size)))
+    return lax.fori_loop(*bounds, add_block, empty)

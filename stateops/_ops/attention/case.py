@@ -1,0 +1,90 @@
+"""One call of attention, and the interface of a back end."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from stateops._dispatch.registry import Implementation
+from stateops._dispatch.target import Target
+
+
+class Operands(NamedTuple):
+    """The arrays of a call, or their types, in the order that the native kernel takes them.
+
+    Each `vmap` gives all of them a leading axis, which has size 1 for those that it doesn't map.
+    """
+
+    q: Any  # `[slots, T, q_heads, head_dim]`, or packed as `[tokens, q_heads, head_dim]`
+    # Dense, `[slots, heads, layers * capacity, head_dim]`. Paged, `[layers * pages, page_size,
+    # 2 * heads, width]`, with the keys at the even heads and the values at the odd ones.
+    k: Any
+    v: Any  # like dense keys, and `None` for pages
+    k_scales: Any  # for quantised rows: float32, like `k` with a last axis of 1
+    v_scales: Any
+    table: Any  # for pages: `[slots, layers, pages of a slot]`
+    lengths: Any  # `[slots, layers]`; later rows hold anything, NaN included
+    dropped: Any  # the same
+    n: Any  # `[slots]`, the real queries
+    layer: Any  # a scalar, or `None` for layer 0
+    scale: Any
+    window: Any  # a scalar, or `None`
+    sinks: Any  # `[q_heads]`, or `None`
+    bias: Any  # broadcasts to `[slots, q_heads, T or tokens, capacity]`; -inf hides a row
+
+    @property
+    def batch_axes(self) -> int:
+        return len(self.n.shape) - 1
+
+    @property
+    def packed(self) -> bool:
+        return len(self.q.shape) - self.batch_axes == 3
+
+    @property
+    def heads(self) -> int:
+        return self.k.shape[-3] if self.table is None else self.k.shape[-2] // 2
+
+    @property
+    def sum_dtype(self) -> Any:
+        return np.float64 if np.float64 in (self.q.dtype, self.k.dtype) else np.float32
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The static arguments of a call."""
+
+    capacity: int
+    value_dim: int
+    causal: bool
+    soft_cap: float | None
+    implementation: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """What the choice of a back end depends on."""
+
+    target: Target
+    types: Operands
+    options: Options
+
+
+class Backend(Implementation[Case], abc.ABC):
+    """One implementation of attention."""
+
+    @abc.abstractmethod
+    def attend(self, case: Case, x: Operands) -> Array:
+        """The result, like `x.q` with a last axis of `value_dim`."""
+
+
+def over_batch(fun: Callable[[Operands], Array], x: Operands) -> Array:
+    """`fun` for each element of the batch."""
+    if not x.batch_axes:
+        return fun(x)
+    axes = jax.tree.map(lambda a: 0 if len(a) == len(x.q) else None, x)
+    shared = jax.tree.map(lambda a: a if len(a) == len(x.q) else a[0], x)
+    return jax.vmap(lambda x: over_batch(fun, x), (axes,))(shared)
