@@ -73,13 +73,13 @@ def _torch_runs(q: Array, cache: so.KVCache) -> dict[str, Run]:
 
 
 def _readers(size: int) -> dict[str, Run]:
-    """Ways to read `size` contiguous bytes on all cores."""
-    x = np.random.default_rng(0).random((size // 4096, 1024), np.float32)
-    runs = {"read by XLA": timed(jnp.sum, jnp.asarray(x))}
+    """Ways to read `size` contiguous bytes of a JAX array on all cores."""
+    x = jnp.ones((size // 4096, 1024))
+    runs = {"read by XLA": timed(jnp.sum, x)}
     if importlib.util.find_spec("torch"):
         import torch
 
-        runs["read by torch"] = torch.from_numpy(x).sum
+        runs["read by torch"] = torch.from_dlpack(x).sum
     return runs
 
 

@@ -1,5 +1,6 @@
 """`PagedKVCache` beside `KVCache`."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,28 +19,39 @@ def _threaded(step: Callable[..., Any], cache: Any, *args: Any) -> Threaded:
     return Threaded(lambda last: compiled(last[0], *args), (cache, None))
 
 
-def _decode(cache: Any, q: Array, lengths: Array) -> tuple[Any, Array]:
-    """It first takes back the last token, so that every call is the same."""
-    cache = cache.truncate(lengths).append(*[q[:, :, : cache.heads]] * 2)
-    return cache, cache.attend(q)
+def _decode(cache: Any, q: Array) -> tuple[Any, Array]:
+    """It then sets the lengths back, so that every call is the same. No page is taken."""
+    after = cache.append(*[q[:, :, : cache.heads]] * 2)
+    return dataclasses.replace(after, lengths=cache.lengths), after.attend(q)
+
+
+def _truncate_and_decode(cache: Any, q: Array) -> tuple[Any, Array]:
+    """Slots that stand at the end of a page take one and give it back."""
+    after = cache.append(*[q[:, :, : cache.heads]] * 2)
+    return after.truncate(cache.lengths), after.attend(q)
 
 
 def _reorder(cache: Any, parents: Array) -> tuple[Any, None]:
     return cache.reorder(parents), None
 
 
+def _steps(label: str, step: Any, dtype: str, q_heads: int, *sizes: Any) -> Iterator[Row]:
+    q = normal(1, dtype, SLOTS, 1, q_heads, HEAD_DIM)
+    kinds = {"10 x": {"pages": 10_240}, "paged": {"pages": 1024}, "dense": {}}
+    runs = {name: _threaded(step, filled(dtype, *sizes, **x), q) for name, x in kinds.items()}
+    results = [np.float32(run()[1]) for run in runs.values()]
+    for result in results[:2]:
+        np.testing.assert_allclose(result, results[2], atol=1e-6 if dtype == "float32" else 4e-3)
+    yield ratio(f"{label}: paged / dense", {k: runs[k] for k in ("paged", "dense")}, 1.2)
+    yield ratio(f"{label}: 10 x the pool", {k: runs[k] for k in ("10 x", "paged")}, 1.3)
+
+
 def steps() -> Iterator[Row]:
     for dtype in DTYPES:
         for name, (q_heads, heads, lengths) in WORKLOADS.items():
-            args = normal(1, dtype, SLOTS, 1, q_heads, HEAD_DIM), jnp.array(lengths)
-            kinds = {"10 x": {"pages": 10_240}, "paged": {"pages": 1024}, "dense": {}}
-            runs = {k: _threaded(_decode, filled(dtype, heads, lengths, **x), *args) for k, x in kinds.items()}
-            for run in runs.values():
-                atol = 1e-6 if dtype == "float32" else 4e-3
-                np.testing.assert_allclose(*(np.float32(x()[1]) for x in (run, runs["dense"])), atol=atol)
-            label = f"decode step, {name} {dtype}"
-            yield ratio(f"{label}: paged / dense", {k: runs[k] for k in ("paged", "dense")}, 1.2)
-            yield ratio(f"{label}: 10 x the pool", {k: runs[k] for k in ("10 x", "paged")}, 1.3)
+            case = dtype, q_heads, heads
+            yield from _steps(f"decode, {name} {dtype}", _decode, *case, [n - 1 for n in lengths])
+            yield from _steps("the same with truncate", _truncate_and_decode, *case, lengths)
 
     parents = jnp.array([1, 2, 3, 4, 5, 6, 7, 0])
     runs = {

@@ -4,14 +4,17 @@ A slot's entries after the pages that its length needs are stale. No operation h
 over the pool, except to clear one small array.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from stateops._buffers import slot_rows
 from stateops._core.ordering import finished
+
+_CLIP: dict[str, Any] = {"mode": "clip", "wrap_negative_indices": False}
+_DROP = _CLIP | {"mode": "drop"}
 
 
 class Plan(NamedTuple):
@@ -32,16 +35,16 @@ class PageTable(NamedTuple):
 
     def plan(self, layer: Array, lengths: Array, n: Array, size: int, most: int) -> Plan:
         """Serves the slots in order, each with up to `n <= most` rows, until the pool is empty."""
-        slots, entry, within = np.arange(len(n), dtype=np.int32), lengths // size, lengths % size
-        last = self.table.at[slots, layer, entry].get(mode="clip")
+        slots, (entry, within) = np.arange(len(n), dtype=np.int32), split(lengths, size)
+        last = self.table.at[slots, layer, entry].get(**_CLIP)
         partial = (within > 0) & (n > 0)
         # If all who share a page write to it, the last of them needs no copy.
         rivals = partial & (last == last[:, None])
-        alone = rivals.sum(1, np.int32) == self.references.at[layer, last].get(mode="clip")
+        alone = rivals.sum(1, np.int32) == self.references.at[layer, last].get(**_CLIP)
         keeps = partial & alone & ~(rivals & (slots > slots[:, None])).any(1)
         reuses = ((within > 0) & (keeps | ~partial)).astype(np.int32)
-        wanted = (within + n + size - 1) // size - reuses
-        left = self.free_count[layer] - (jnp.cumsum(wanted) - wanted)
+        wanted = split(within + n + (size - 1), size)[0] - reuses
+        left = self.free_count[layer] - jnp.where(slots < slots[:, None], wanted, 0).sum(1, np.int32)
         granted = jnp.clip(left, 0, wanted)
         copies = partial & ~keeps
         blocked = keeps & (rivals & copies & (granted == 0)).any(1)
@@ -50,8 +53,8 @@ class PageTable(NamedTuple):
         entries = min((most + 2 * size - 2) // size, self.table.shape[2])
         number = np.arange(entries, dtype=np.int32) - reuses[:, None]
         new = (number >= 0) & (number < granted[:, None])
-        taken = self.free.at[layer, left[:, None] - 1 - number].get(mode="clip")
-        pages = jnp.clip(jnp.where(new, taken, last[:, None]), 0, self.free.shape[1] - 1)
+        taken = self.free.at[layer, left[:, None] - 1 - number].get(**_CLIP)
+        pages = jnp.minimum(jnp.where(new, taken, last[:, None]), self.free.shape[1] - 1)
         return finished(Plan(fits, pages, new, last, copies & (granted > 0)))
 
     def allocate(self, layer: Array, entry: Array, plan: Plan) -> "PageTable":
@@ -61,20 +64,20 @@ class PageTable(NamedTuple):
         pages = jnp.column_stack([plan.pages, plan.last])
         changes = jnp.column_stack([plan.new.astype(np.int32), -plan.copied.astype(np.int32)])
         return self._replace(
-            table=self.table.at[slots[:, None], layer, entries].set(plan.pages, mode="drop"),
-            references=self.references.at[layer, pages].add(changes, mode="drop"),
+            table=self.table.at[slots[:, None], layer, entries].set(plan.pages, **_DROP),
+            references=self.references.at[layer, pages].add(changes, **_DROP),
             free_count=self.free_count.at[layer].subtract(plan.new.sum(dtype=np.int32)),
         )
 
     def take(self, parents: Array, before: Array, after: Array) -> "PageTable":
         """Has each slot swap its first `before` pages for the first `after` of its parent."""
         old = finished(self._between(0 * before, before))
-        # The entries may be overwritten only once they have been read.
-        after = jnp.where(old.max() > self.free.shape[1], 0, after)
+        # This is never true. It has the write wait for that read, and for those of a `release`.
+        after = jnp.where((old.max() > self.free.shape[1]) | (self.free_count.min() < 0), 0, after)
         slots = self.table.reshape(len(before), 1, -1, 1)
         self = self._replace(table=slot_rows.take(slots, parents, after).reshape(self.table.shape))
         shared = self._between(0 * after, after)
-        references = self.references.at[_layers(shared), shared].add(1, mode="drop")
+        references = self.references.at[_layers(shared), shared].add(1, **_DROP)
         return self._replace(references=references)._drop(old)
 
     def release(self, keep: Array, held: Array) -> "PageTable":
@@ -90,15 +93,20 @@ class PageTable(NamedTuple):
 
     def _drop(self, pages: Array) -> "PageTable":
         layers, number = _layers(pages), jnp.arange(pages.shape[1], dtype=np.int32)[None]
-        references = self.references.at[layers, pages].subtract(1, mode="drop")
+        references = self.references.at[layers, pages].subtract(1, **_DROP)
         # Several slots may give up one page at once, and only one of them must free it.
-        owner = jnp.zeros_like(references).at[layers, pages].max(number, mode="drop")
+        owner = jnp.zeros_like(references).at[layers, pages].max(number, **_DROP)
         unused = references.at[layers, pages].get(mode="fill", fill_value=1) == 0
-        freed = finished(unused & (owner.at[layers, pages].get(mode="clip") == number))
+        freed = finished(unused & (owner.at[layers, pages].get(**_CLIP) == number))
         heights = self.free_count[:, None] + jnp.cumsum(freed, 1, np.int32)
         top = jnp.where(freed, heights - 1, self.free.shape[1])
-        free = self.free.at[layers, top].set(pages, mode="drop")
+        free = self.free.at[layers, top].set(pages, **_DROP)
         return PageTable(self.table, references, free, heights[:, -1])
+
+
+def split(rows: Array, size: int) -> tuple[Array, Array]:
+    """`divmod`, without the operations for negative numbers, which slow the compiler down."""
+    return lax.div(rows, np.int32(size)), lax.rem(rows, np.int32(size))
 
 
 def _layers(pages: Array) -> np.ndarray:

@@ -14,13 +14,14 @@ from jax.typing import DTypeLike
 
 from stateops._buffers import quantized
 from stateops._buffers.cache import Cache
-from stateops._buffers.page_table import PageTable, Plan
+from stateops._buffers.page_table import PageTable, Plan, split
 from stateops._buffers.quantized import Stored
 from stateops._buffers.sequences import at_layer, by_layer, spec_of
 from stateops._core import bits
 from stateops._core.checks import Indices, Rule, Violation
 from stateops._core.indices import static_size
 from stateops._display.summary import Gauge, Summary, peek
+from stateops._ops.copy_within import copy_within
 from stateops._ops.rows import copy_rows, placed_zeros, read_sharding, row_sharding
 
 _STATIC = {"static": True}
@@ -178,7 +179,7 @@ class PagedKVCache(Cache):
         return dataclasses.replace(self, **fields)
 
     def _held(self, lengths: Array) -> Array:
-        return -(-by_layer(lengths) // self.page_size)
+        return split(by_layer(lengths) + (self.page_size - 1), self.page_size)[0]
 
     def _plan(self, n: Array, layer: Array | None, most: int) -> tuple[Array, Array, Plan]:
         """A valid layer, its lengths, and the plan for `n` more rows."""
@@ -205,27 +206,21 @@ class PagedKVCache(Cache):
         def interleave(*arrays: Array) -> Array:
             padded = [jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])]) for x in arrays]
             rows = jnp.stack([x.reshape(-1, *x.shape[-2:]) for x in padded], 2)
-            rows = rows.reshape(-1, heads, width)
-            return jnp.pad(rows, [(0, self.slots * (size - 1)), (0, 0), (0, 0)])
+            return rows.reshape(-1, heads, width)
 
         def first_row(page: Array) -> Array:
             return (layer * self.pages + page) * size
 
-        # The rows of a shared page wait after the new ones, and one write stores them all.
-        rows = quantized.encode(bits.exactly(interleave)(k, v), self.stored)
-        within, waiting = lengths % size, k.size // (self.heads * self.head_dim) + slots * (size - 1)
-        kept, pool = jnp.where(plan.copied, within, 0), self._flat(2)
-        rows = copy_rows(pool, rows, kept, first_row(plan.last), waiting)
+        (entry, within), targets = split(lengths, size), first_row(plan.pages)
+        shared = jnp.where(plan.copied, within, 0), first_row(plan.last), targets[:, 0]
+        pool = jax.tree.map(lambda x: copy_within(x, *shared, size), self._flat(2))
         span = within[:, None], (within + plan.fits)[:, None]
         low, high = (jnp.clip(i * size, *span) for i in (entries, entries + 1))
-        segments = (
-            (high - low, kept),
-            ((starts - within)[:, None] + low, waiting),
-            (first_row(plan.pages) + low % size, first_row(plan.pages[:, 0])),
-        )
-        pool = copy_rows(rows, pool, *(jnp.column_stack(x).ravel() for x in segments))
+        segments = high - low, (starts - within)[:, None] + low, targets + low - entries * size
+        rows = quantized.encode(bits.exactly(interleave)(k, v), self.stored)
+        pool = copy_rows(rows, pool, *(x.ravel() for x in segments))
         stored = jax.tree.map(lambda x, like: x.reshape(like.shape), pool, self.stored)
-        pages = self._page_table().allocate(layer, lengths // size, plan)
+        pages = self._page_table().allocate(layer, entry, plan)
         return dataclasses.replace(self._with(pages), stored=stored), plan.fits
 
     def _flat(self, inner: int) -> Stored:

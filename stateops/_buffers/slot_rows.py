@@ -16,9 +16,9 @@ from stateops._core import bits
 from stateops._core.indices import MAX_INDEX
 from stateops._core.tracing import mesh_of, vary_like
 from stateops._dispatch.target import Target, target_of
+from stateops._ops.copy_within import copy_within, in_chunks
 from stateops._ops.ragged_copy.api import sequence_slice
 
-_CHUNK_BYTES = 512 << 10  # this much is read at a time, and stays in the cache until it is written
 _copy = functools.partial(sequence_slice, mode="drop")
 
 
@@ -33,9 +33,13 @@ def take(x: Array, parents: Array, n: Array) -> Array:
 
     `parents` has a valid index for each slot, or one for all.
     """
-    mesh = mesh_of(jax.typeof(x))
-    if target_of(x) == Target("cpu") and not mesh.explicit_axes and x.size < MAX_INDEX:
-        return _in_chunks(x, jnp.broadcast_to(parents, n.shape[:1]), n)
+    mesh, (slots, heads, _, width) = mesh_of(jax.typeof(x)), x.shape
+    capacity = x.shape[2] // n.shape[1]
+    if in_chunks(x):
+        own = jnp.arange(slots * heads * n.shape[1], dtype=np.int32).reshape(slots, -1) * capacity
+        reads = jnp.broadcast_to(own[parents], own.shape)
+        segments = (y.ravel() for y in (jnp.tile(n, (1, heads)), reads, own))
+        return copy_within(x.reshape(-1, width), *segments, capacity).reshape(x.shape)
 
     # With no loop of unknown length. As a gather, so that only the parents travel between devices.
     def gather(parents: Array, x: Array) -> Array:
@@ -45,36 +49,6 @@ def take(x: Array, parents: Array, n: Array) -> Array:
         return x.at[parents].get(mode="clip", out_sharding=out)
 
     rows = bits.exactly(gather, parents)(x)
-    starts = 0 * n + jnp.arange(n.shape[1], dtype=np.int32)[None] * (x.shape[2] // n.shape[1])
+    starts = 0 * n + jnp.arange(n.shape[1], dtype=np.int32)[None] * capacity
     source, axis = (rows, 0) if len(parents) > 1 else (rows[0], None)
     return write(x, source, (axis, 0), n, starts, starts)
-
-
-@jax.custom_jvp
-def _in_chunks(x: Array, parents: Array, n: Array) -> Array:
-    """`take` through a small buffer, as far as the longest sequence that moves."""
-    (slots, heads, rows, width), layers = x.shape, n.shape[1]
-    capacity, runs = rows // layers, slots * heads * layers
-    size = int(np.clip(_CHUNK_BYTES // (runs * width * x.dtype.itemsize), 1, capacity))
-    own = jnp.arange(runs, dtype=np.int32).reshape(slots, -1)
-    reads, writes = (own[parents] * capacity).ravel(), (own * capacity).ravel()
-    n, inside = jnp.tile(n, (1, heads)).ravel(), own.ravel() * size
-
-    def move(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        x, chunk = carry
-        count = jnp.clip(n - i * size, 0, size)
-        chunk = _copy(x, chunk, count, reads + i * size, inside)
-        return _copy(chunk, x, count, inside, writes + i * size), chunk
-
-    carry = x.reshape(-1, width), jnp.zeros((runs * size, width), x.dtype)
-    carry = jax.tree.map(lambda a: vary_like(a, x, reads, n), carry)
-    return lax.fori_loop(np.int32(0), -(-n.max() // size), move, carry)[0].reshape(x.shape)
-
-
-@_in_chunks.defjvp
-def _(primals: Any, tangents: Any) -> tuple[Array, Any]:
-    (x, parents, n), tangent = primals, tangents[0]
-    if tangent.dtype != jax.dtypes.float0:
-        held = jnp.arange(x.shape[2] // n.shape[1], dtype=np.int32)[None, None] < n[..., None]
-        tangent = jnp.where(held.reshape(len(x), 1, -1, 1), tangent[parents], tangent)
-    return _in_chunks(x, parents, n), tangent

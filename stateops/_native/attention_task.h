@@ -57,36 +57,54 @@ struct Rows {
   const int64_t* index;
   int64_t bytes;
   const char* operator[](int64_t r) const { return data + index[r] * bytes; }
+  // Starts to fetch `kBytes` of row `r`, from byte `first`.
+  template <int kBytes>
+  void Fetch(int64_t r, int64_t first) const {
+    for (int i = 0; i < kBytes; i += kLineBytes) Prefetch<1>((*this)[r] + first + i);
+  }
 };
 
 struct Block {
-  Rows k, v, next_k;
+  Rows k, v, next_k, next_v;  // the next ones are fetched meanwhile
   int64_t start, count, q_width, v_width;
   alignas(kLineBytes) float k_scales[kBlockRows], v_scales[kBlockRows];
 };
 
 using Weights = float[kBlockRows];
 
-// The product of each query with the first `count` keys. Meanwhile it fetches the values.
+// Adds the products of `kVectors` of each query with those of the four keys from `r`.
+template <Format kFormat, int kQueries, int kVectors>
+inline void AddProducts(const Block& block, int64_t r, int64_t d, const float* q, V (&sums)[kQueries][4]) {
+  for (int i = 0; i < 4; ++i) {
+    block.next_k.Fetch<kVectors * kLanes * ItemBytes(kFormat)>(r + i, d * ItemBytes(kFormat));
+  }
+#pragma GCC unroll 4
+  for (int j = 0; j < kVectors * kLanes; j += kLanes) {
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) {
+      const V key = Read<kFormat>(block.k[r + i], d + j);
+#pragma GCC unroll 4
+      for (int g = 0; g < kQueries; ++g) {
+        sums[g][i] = Fma(key, Load<V>(q + g * block.q_width + d + j), sums[g][i]);
+      }
+    }
+  }
+}
+
+// The product of each query with the first `count` keys.
 template <Format kFormat, int kQueries>
 void Scores(const Block& block, int64_t count, const float* q, Weights* scores) {
   const int64_t width = block.q_width;
   for (int64_t r = 0; r < count; r += kLanes) {
     V parts[kQueries][kLanes / 4];
     for (int part = 0; part < kLanes / 4; ++part) {
-      const char *keys[4], *values[4];
-      for (int i = 0; i < 4; ++i) {
-        keys[i] = block.k[r + 4 * part + i], values[i] = block.v[r + 4 * part + i];
-      }
       V sums[kQueries][4] = {};
-      for (int64_t d = 0; d < width; d += kLanes) {
-        for (int i = 0; i < 4; ++i) {
-          Prefetch(values[i] + std::min(d, block.v_width - 1) * ItemBytes(kFormat));
-          const V key = Read<kFormat>(keys[i], d);
-          for (int g = 0; g < kQueries; ++g) {
-            sums[g][i] = Fma(key, Load<V>(q + g * width + d), sums[g][i]);
-          }
-        }
+      int64_t d = 0;
+      for (; d + 4 * kLanes <= width; d += 4 * kLanes) {
+        AddProducts<kFormat, kQueries, 4>(block, r + 4 * part, d, q, sums);
+      }
+      for (; d < width; d += kLanes) {
+        AddProducts<kFormat, kQueries, 1>(block, r + 4 * part, d, q, sums);
       }
       for (int g = 0; g < kQueries; ++g) {
         parts[g][part] = Pairs(Pairs(sums[g][0], sums[g][1]), Pairs(sums[g][2], sums[g][3]));
@@ -145,16 +163,14 @@ inline float Softmax(const Tile& tile, const Block& block, int64_t count, int64_
   return fade;
 }
 
-// Adds `kVectors` of each weighted value, from element `d`. Meanwhile it fetches the next keys.
+// Adds `kVectors` of each weighted value, from element `d`.
 template <Format kFormat, int kQueries, int kVectors>
 void AddValues(const Block& block, int64_t count, int64_t d, const Weights* weights,
                const float* fades, float* out) {
-  constexpr int64_t kItem = ItemBytes(kFormat), kBytes = kVectors * kLanes * kItem;
   V sums[kQueries][kVectors] = {};
-  const int64_t ahead = std::max<int64_t>(0, std::min(d * kItem, block.next_k.bytes - kBytes));
   for (int64_t r = 0; r < count; ++r) {
-    const char *row = block.v[r], *next = block.next_k[r] + ahead;
-    for (int64_t i = 0; i < kBytes; i += kLineBytes) Prefetch(next + i);
+    const char* const row = block.v[r];
+    block.next_v.Fetch<kVectors * kLanes * ItemBytes(kFormat)>(r, d * ItemBytes(kFormat));
     for (int i = 0; i < kVectors; ++i) {
       const V value = Read<kFormat>(row, d + i * kLanes);
       for (int g = 0; g < kQueries; ++g) sums[g][i] = Fma(value, Splat(weights[g][r]), sums[g][i]);
@@ -241,8 +257,9 @@ inline void RunTask(const Tile& tile, Task& task) {
     for (int64_t h = 0; h < tile.heads; ++h) {
       block.k = keys.Of({a.k + 2 * h * k_bytes, index, k_bytes});
       block.v = values.Of({a.v + (2 * h + after) * v_bytes, index, v_bytes});
-      block.next_k = {a.k, index + kBlockRows, k_bytes};
-      if (h + 1 < tile.heads) block.next_k = {a.k + 2 * (h + 1) * k_bytes, index, k_bytes};
+      const int64_t next = (h + 1) % tile.heads, *const later = next ? index : index + kBlockRows;
+      block.next_k = {a.k + 2 * next * k_bytes, later, k_bytes};
+      block.next_v = {a.v + (2 * next + after) * v_bytes, later, v_bytes};
       for (int64_t r = 0; a.k_scales && r < kBlockRows; ++r) {
         block.k_scales[r] = a.k_scales[index[r] + 2 * h];
         block.v_scales[r] = a.v_scales[index[r] + 2 * h + after];

@@ -68,9 +68,11 @@ struct Avx512 {
 };
 #endif
 
-inline void Prefetch([[maybe_unused]] const void* address) {
+// A `kLocality` of 3 fetches into the first-level cache, and of 1 into a larger one.
+template <int kLocality = 3>
+void Prefetch([[maybe_unused]] const void* address) {
 #ifdef __GNUC__
-  __builtin_prefetch(address);
+  __builtin_prefetch(address, 0, kLocality);
 #endif
 }
 

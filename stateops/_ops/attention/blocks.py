@@ -53,5 +53,16 @@ def _over_rows(case: Case, x: Operands, tiles: xla.Tiles) -> xla.Sums:
     zeros = jnp.zeros_like(q[..., :1])
     values = jnp.broadcast_to(zeros, (*q.shape[:-1], options.value_dim))
     empty = xla.Sums(zeros + jnp.finfo(q.dtype).min, zeros, values)
-    bounds = (jnp.asarray(i, np.int32) for i in (seen[0] // size, -(-seen[1] // size)))
-    return lax.fori_loop(*bounds, add_block, empty)
+    bounds = [jnp.asarray(i, np.int32) for i in (seen[0] // size, -(-seen[1] // size))]
+    by_blocks = functools.partial(lax.fori_loop, *bounds, add_block, empty)
+    as_stored = x.table is None and x.k.shape[2] == capacity and x.k.dtype == q.dtype
+    if case.target.partitioned or x.packed or not as_stored or 8 * group * tokens > head_dim:
+        return by_blocks()
+    # XLA can read these rows without a copy, twice as fast as by blocks, but only unmasked.
+    # A stale value has a weight of 0, so it either adds nothing or shows as NaN.
+    quick = lax.cond(
+        2 * (seen[1] - seen[0]) > capacity,
+        lambda: xla.sums_over(x, options, tiles, np.int32(0), x.k, x.v),
+        lambda: empty._replace(values=values + np.nan),
+    )
+    return lax.cond(jnp.isnan(quick.values).any(), by_blocks, lambda: quick)

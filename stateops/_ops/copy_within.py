@@ -1,0 +1,55 @@
+"""A ragged copy from an array to itself."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from stateops._core.indices import MAX_INDEX
+from stateops._core.tracing import mesh_of, vary_like
+from stateops._dispatch.target import Target, target_of
+from stateops._ops.rows import copy_rows, row_sharding, zero_rows
+
+# This much is read at a time. XLA would hand the clearing of a larger buffer to other threads.
+_CHUNK_BYTES = 64 << 10
+
+
+def in_chunks(x: Array) -> bool:
+    """Whether a copy within `x` can loop over the rows that move. On a GPU, the host would wait."""
+    plain = not mesh_of(jax.typeof(x)).explicit_axes and x.size // x.shape[-1] < MAX_INDEX
+    return plain and target_of(x) == Target("cpu")
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(4,))
+def copy_within(x: Array, n: Array, reads: Array, writes: Array, most: int) -> Array:
+    """Copies segments of at most `most` rows. A read and a write are disjoint, or start together."""
+    size = most
+    if in_chunks(x):
+        size = int(np.clip(_CHUNK_BYTES * len(x) // (len(n) * x.nbytes), 1, most))
+    inside = np.arange(len(n), dtype=np.int32) * size
+
+    def move(carry: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
+        done, x, chunk = carry
+        count = jnp.minimum(n - done, size)
+        chunk = copy_rows(x, chunk, count, reads + done, inside)
+        return done + size, copy_rows(chunk, x, count, inside, writes + done), chunk
+
+    buffers = x, zero_rows(len(n) * size, x)
+    carry: Any = np.int32(0), *(vary_like(a, x, n, reads, writes) for a in buffers)
+    longest = n.max()
+    return (move(carry) if size == most else lax.while_loop(lambda c: c[0] < longest, move, carry))[1]
+
+
+@copy_within.defjvp
+def _(most: int, primals: Any, tangents: Any) -> tuple[Array, Any]:
+    (x, n, reads, writes), tangent = primals, tangents[0]
+    if tangent.dtype != jax.dtypes.float0:
+        step = np.arange(most, dtype=np.int32)[None]
+        at = jnp.where(step < n[:, None], writes[:, None] + step, len(x))
+        origin = jnp.arange(len(x), dtype=np.int32).at[at].set(reads[:, None] + step, mode="drop")
+        sharding = row_sharding(1, x)
+        tangent = jnp.asarray(tangent).at[origin].get(mode="clip", out_sharding=sharding)
+    return copy_within(x, n, reads, writes, most), tangent
