@@ -1,26 +1,22 @@
-"""Serves a queue of prompts with GPT-2, by continuous batching on a ragged key-value cache.
+"""Serves a queue of prompts with GPT-2, written in Flax with `CachedAttention`.
 
-In one step, some slots read a piece of their prompt while others generate a token, and a slot that
-has finished takes the next prompt. Install the `gpt2` extra to run it.
+Install the `gpt2` extra to run it. The serving loop is in `serving.py`.
 """
 
 import argparse
-import collections
-import dataclasses
 import json
 import time
-from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import serving
 from jax import Array
 
 import stateops as so
-from stateops.linen import CachedAttention, map_caches
+from stateops.linen import CachedAttention
 
 PROMPTS = [
     "Hello",
@@ -30,20 +26,10 @@ PROMPTS = [
     "Thanks for reading, and see you all next week!",
     "Q: What is the best way to learn the piano?\nA:",
 ]
-FILES = ["config.json", "model.safetensors", "tokenizer.json"]
-# The options of a GPT-2 configuration that this model has no switch for.
-ASSUMED = {
-    "model_type": "gpt2",
-    "activation_function": "gelu_new",
-    "n_inner": None,
-    "scale_attn_weights": True,
-    "scale_attn_by_inverse_layer_idx": False,
-    "tie_word_embeddings": True,
-}
 
 
 class GPT2(nn.Module):
-    """The fields are those of Hugging Face's config.json, and `capacity` tokens fit in a slot."""
+    """The fields are those of Hugging Face's config.json."""
 
     vocab_size: int
     n_positions: int
@@ -52,41 +38,43 @@ class GPT2(nn.Module):
     n_layer: int
     layer_norm_epsilon: float
     eos_token_id: int
-    capacity: int
+
+    @nn.nowrap
+    def empty_cache(self, slots: int, capacity: int, pages: int | None = None) -> so.PagedKVCache:
+        if not 0 < capacity <= self.n_positions:
+            raise ValueError(f"capacity must be from 1 to {self.n_positions}; got {capacity}.")
+        sizes = slots + 1, capacity, self.n_head, self.n_embd // self.n_head
+        return so.PagedKVCache.create(*sizes, pages=pages, layers=self.n_layer)
+
+    @nn.nowrap
+    def next_logits(self, params: Any, *args: Any) -> Any:
+        return self.apply({"params": params}, *args)
 
     @nn.compact
-    def __call__(self, tokens: Array, n: Array, start: Array) -> Array:
-        """Feeds slot i `n[i]` tokens from position `start[i]`, and gives the logits that follow."""
-
+    def __call__(self, cache: so.PagedKVCache, tokens: Array, n: Array, last: Array) -> Any:
         def norm(name: str) -> nn.Module:
             return nn.LayerNorm(self.layer_norm_epsilon, use_fast_variance=False, name=name)
 
         embed = nn.Embed(self.vocab_size, self.n_embd, name="wte")
-        # Padding may stand past the last position.
-        positions = jnp.minimum(start[:, None] + jnp.arange(tokens.shape[1]), self.n_positions - 1)
+        positions = cache.lengths[so.segment_ids(n, len(tokens)), 0]
+        positions += so.segment_positions(n, len(tokens))
+        positions = jnp.minimum(positions, self.n_positions - 1)  # padding may stand past the last
         x = embed(tokens) + nn.Embed(self.n_positions, self.n_embd, name="wpe")(positions)
         for i in range(self.n_layer):
-            attn = CachedAttention(
-                self.n_head, decode=True, capacity=self.capacity, name=f"attn{i}"
-            )
-            x += attn(norm(f"ln_1{i}")(x), n)
+            attention = CachedAttention(self.n_head, name=f"attn{i}")
+            cache, y = attention.with_cache(cache, norm(f"ln_1{i}")(x), n, layer=i)
+            x += y
             hidden = nn.Dense(4 * self.n_embd, name=f"c_fc{i}")(norm(f"ln_2{i}")(x))
             x += nn.Dense(self.n_embd, name=f"c_proj{i}")(nn.gelu(hidden))
-        last = norm("ln_f")(x[jnp.arange(len(x)), n - 1])
-        return jnp.einsum("se,ve->sv", last, embed.embedding)
+        return cache, jnp.einsum("se,ve->sv", norm("ln_f")(x[last]), embed.embedding)
 
 
-def convert(config: dict[str, Any], tensors: dict[str, Any], capacity: int) -> tuple[GPT2, Any]:
+def convert(config: dict[str, Any], tensors: dict[str, Any]) -> tuple[GPT2, Any]:
     """The model and its parameters, from Hugging Face's configuration and weights."""
-    for name, value in ASSUMED.items():
-        if config.get(name, value) != value:
-            raise ValueError(
-                f"This example needs {name}={value!r}; the model has {config[name]!r}."
-            )
-    if not 0 < capacity <= config["n_positions"]:
-        raise ValueError(f"capacity must be from 1 to {config['n_positions']}; got {capacity}.")
-    fields = GPT2.__annotations__.keys() - {"capacity", "name", "parent"}
-    model = GPT2(**{name: config[name] for name in fields}, capacity=capacity)
+    serving.require(config, model_type="gpt2", activation_function="gelu_new", n_inner=None)
+    serving.require(config, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
+    serving.require(config, tie_word_embeddings=True)
+    model = GPT2(**{name: config[name] for name in GPT2.__annotations__.keys() - {"name", "parent"}})
     w = {name.removeprefix("transformer."): x for name, x in tensors.items()}
 
     def layer(name: str, weight: str = "kernel") -> dict[str, Any]:
@@ -108,88 +96,10 @@ def convert(config: dict[str, Any], tensors: dict[str, Any], capacity: int) -> t
     return model, jax.device_put(jax.tree.map(lambda x: x.astype(np.float32), params))
 
 
-def load(name: str, capacity: int) -> tuple[GPT2, Any, Any]:
+def load(name: str) -> tuple[GPT2, Any, Any]:
     """The model, parameters and tokenizer in the folder `name`, or else on the Hugging Face hub."""
-    from huggingface_hub import snapshot_download
-    from safetensors.numpy import load_file
-    from tokenizers import Tokenizer
-
-    folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=FILES))
-    if missing := [file for file in FILES if not (folder / file).is_file()]:
-        raise FileNotFoundError(f"{name} has no {' or '.join(missing)}.")
-    config, weights, vocabulary = (folder / file for file in FILES)
-    model, params = convert(json.loads(config.read_text()), load_file(weights), capacity)
-    tokenizer = Tokenizer.from_file(str(vocabulary))
-    # From version 1 of tokenizers, only a compiled one encodes.
-    return model, params, tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-
-
-@so.jit(static_argnums=1)
-def step(
-    cache: Any, model: GPT2, params: Any, tokens: Array, n: Array, start: Array
-) -> tuple[Any, Array]:
-    """Gives each slot's likeliest next token. A slot at position 0 forgets its last request."""
-    cache = map_caches(lambda kv: kv.reset(start == 0), cache)
-    logits, cache = model.apply({"params": params, **cache}, tokens, n, start, mutable="cache")
-    return cache, logits.argmax(-1)
-
-
-def empty_cache(model: GPT2, slots: int) -> Any:
-    sizes = slots, model.capacity, model.n_head, model.n_embd // model.n_head
-    return {"cache": {f"attn{i}": {"kv": so.KVCache.create(*sizes)} for i in range(model.n_layer)}}
-
-
-@dataclasses.dataclass
-class Request:
-    number: int
-    prompt: list[int]
-    limit: int
-    generated: list[int] = dataclasses.field(default_factory=list)
-    fed: int = 0  # how many of its tokens the cache holds
-
-
-def serve(
-    model: GPT2,
-    params: Any,
-    requests: Iterable[tuple[list[int], int]],
-    slots: int = 4,
-    chunk: int = 16,
-) -> Iterator[Request]:
-    """Continues each `(prompt, limit)` greedily, and yields the requests as they finish.
-
-    Whatever the queue holds, just two programs run: one `chunk` tokens wide, while any slot is
-    reading its prompt, and one a single token wide.
-    """
-    if min(slots, chunk) < 1:
-        raise ValueError(f"slots and chunk must be 1 or more; got {slots} and {chunk}.")
-    queue = collections.deque(Request(i, list(p), limit) for i, (p, limit) in enumerate(requests))
-    for r in queue:
-        # The last token is never fed, so it needs no room.
-        if not r.prompt or r.limit < 1 or len(r.prompt) + r.limit - 1 > model.capacity:
-            raise ValueError(
-                f"Request {r.number} has {len(r.prompt)} tokens and asks for {r.limit} more. Each "
-                f"must be 1 or more, and their sum at most {model.capacity + 1}. Raise --capacity."
-            )
-        if not all(0 <= token < model.vocab_size for token in r.prompt):
-            raise IndexError(f"Request {r.number} has a token outside 0 to {model.vocab_size - 1}.")
-    cache, active = empty_cache(model, slots), {}
-    while queue or active:
-        for slot in range(slots):
-            if slot not in active and queue:
-                active[slot] = queue.popleft()
-        pieces = {slot: (r.prompt + r.generated)[r.fed :][:chunk] for slot, r in active.items()}
-        tokens = np.zeros((slots, chunk if max(map(len, pieces.values())) > 1 else 1), np.int32)
-        n, start = np.zeros((2, slots), np.int32)
-        for slot, piece in pieces.items():
-            tokens[slot, : len(piece)], n[slot], start[slot] = piece, len(piece), active[slot].fed
-        cache, best = step(cache, model, params, tokens, n, start)
-        best = best.tolist()
-        for slot, r in list(active.items()):
-            r.fed += len(pieces[slot])
-            if r.fed >= len(r.prompt):
-                r.generated.append(best[slot])
-                if best[slot] == model.eos_token_id or len(r.generated) == r.limit:
-                    yield active.pop(slot)
+    folder, weights, tokenizer = serving.load(name)
+    return *convert(json.loads((folder / "config.json").read_bytes()), weights), tokenizer
 
 
 def main() -> None:
@@ -201,12 +111,14 @@ def main() -> None:
     parser.add_argument("--capacity", type=int, default=256, help="the most tokens in a slot")
     options = parser.parse_args()
     try:
-        model, params, tokenizer = load(options.model, options.capacity)
+        model, params, tokenizer = load(options.model)
+        cache = model.empty_cache(options.slots, options.capacity)
         requests = [(tokenizer.encode(text).ids, options.tokens) for text in options.prompts]
         start, count = time.perf_counter(), 0
-        for r in serve(model, params, requests, options.slots):
-            print(f"[{options.prompts[r.number]}]{tokenizer.decode(r.generated).rstrip()}\n")
-            count += len(r.generated)
+        for r in serving.serve(model, params, cache, requests):
+            count += 1
+            if r.done:
+                print(f"[{options.prompts[r.number]}]{tokenizer.decode(r.generated).rstrip()}\n")
     except ImportError as error:
         parser.error(f"{error}. In the clone, run: pip install -e '.[gpt2]'")
     except (OSError, ValueError) as error:

@@ -85,23 +85,23 @@ class PageTable(NamedTuple):
         return self._drop(finished(self._between(keep, held)))
 
     def _between(self, first: Array, stop: Array) -> Array:
-        """`[layers, slots * entries]`: those entries' pages, and one past the last for the rest."""
+        """The table, with one past the last page in place of the other entries."""
         entry = np.arange(self.table.shape[2], dtype=np.int32)
         chosen = (first[..., None] <= entry) & (entry < stop[..., None])
-        pages = jnp.where(chosen, self.table, self.free.shape[1])
-        return pages.swapaxes(0, 1).reshape(len(self.free), -1)
+        return jnp.where(chosen, self.table, self.free.shape[1])
 
     def _drop(self, pages: Array) -> "PageTable":
-        layers, number = _layers(pages), jnp.arange(pages.shape[1], dtype=np.int32)[None]
+        layers, number = _layers(pages), jnp.arange(pages.size, dtype=np.int32).reshape(pages.shape)
         references = self.references.at[layers, pages].subtract(1, **_DROP)
         # Several slots may give up one page at once, and only one of them must free it.
         owner = jnp.zeros_like(references).at[layers, pages].max(number, **_DROP)
         unused = references.at[layers, pages].get(mode="fill", fill_value=1) == 0
         freed = finished(unused & (owner.at[layers, pages].get(**_CLIP) == number))
-        heights = self.free_count[:, None] + jnp.cumsum(freed, 1, np.int32)
-        top = jnp.where(freed, heights - 1, self.free.shape[1])
-        free = self.free.at[layers, top].set(pages, **_DROP)
-        return PageTable(self.table, references, free, heights[:, -1])
+        counts = freed.sum(2, np.int32)
+        below = self.free_count + jnp.cumsum(counts, 0) - counts
+        top = below[..., None] + jnp.cumsum(freed, 2, np.int32) - 1
+        free = self.free.at[layers, jnp.where(freed, top, self.free.shape[1])].set(pages, **_DROP)
+        return PageTable(self.table, references, free, self.free_count + counts.sum(0, np.int32))
 
 
 def split(rows: Array, size: int) -> tuple[Array, Array]:
@@ -110,4 +110,4 @@ def split(rows: Array, size: int) -> tuple[Array, Array]:
 
 
 def _layers(pages: Array) -> np.ndarray:
-    return np.arange(len(pages), dtype=np.int32)[:, None]
+    return np.arange(pages.shape[1], dtype=np.int32)[:, None]

@@ -1,23 +1,62 @@
 """What `CachedAttention` does between its projections, for linen and NNX alike."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from flax.linen import dot_product_attention
 from jax import Array
-from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
+from stateops._buffers.cache import Cache
 from stateops._buffers.kv_cache import KVCache
+from stateops._buffers.packing import segment_ids, segment_positions
 from stateops._core.arrays import describe
 from stateops._core.indices import bounded_integers, static_size
 from stateops._core.tracing import broadcasting
 from stateops._core.types import ArrayInput
 
 Rotary = Callable[[Array, Array], Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """The options of a layer and of one call of it. The layers document them."""
+
+    n: ArrayInput | None
+    n_kv: ArrayInput | None
+    mask: ArrayLike | None
+    bias: ArrayLike | None
+    sinks: ArrayLike | None
+    positions: ArrayLike | None
+    rotary: Rotary | None
+    causal: bool
+    window: int | None
+    soft_cap: float | None
+    fn: Callable[..., Array]  # `fn(q, k, v, mask=)` as the layer's options say, and perhaps `bias=`
+    needs_fn: str | None  # an option in use that only `fn` can serve
+
+    @staticmethod
+    def of(
+        layer: Any,
+        given: tuple[Any, ...],
+        crosses: bool,
+        decode: bool,
+        causal: bool | None,
+        fn: Callable[..., Array],
+        needs: dict[str, bool],
+    ) -> "Call":
+        """The call of `layer` that is `given` the first six fields. `crosses` if it has `inputs_k`."""
+        n, n_kv, mask, bias, sinks, positions = given
+        causal = (decode or not crosses) if causal is None else causal
+        if n_kv is not None and (not crosses or (decode and causal)):
+            raise ValueError("n_kv is for the inputs_k of cross-attention. Here n counts the keys.")
+        arrays = n, n_kv if crosses else n, mask, bias, sinks, positions
+        needs_fn = next((name for name, is_used in needs.items() if is_used), None)
+        return Call(*arrays, layer.rotary, causal, layer.window, layer.soft_cap, fn, needs_fn)
 
 
 def head_shapes(
@@ -33,112 +72,221 @@ def head_shapes(
     return (heads, qkv_features // heads), (kv_heads, qkv_features // heads)
 
 
-def check_input(x: Array) -> None:
-    """Refuses an input that isn't sequences of tokens."""
-    if x.ndim < 2:
-        raise ValueError(f"x is {describe(x)}, but it must be [batch..., length, features].")
+def read_inputs(
+    x: Any, n: Any, inputs_q: Any, inputs_k: Any, inputs_v: Any
+) -> tuple[Array, Any, Array | None, Array | None]:
+    """`x`, `n`, `inputs_k` and `inputs_v`, from a call in our form or in Flax's."""
+    if (x is None) == (inputs_q is None):
+        raise TypeError("Pass the input once: first, or as inputs_q.")
+    if hasattr(n, "dtype") and n.ndim > 1 and jnp.issubdtype(n.dtype, jnp.floating):
+        if inputs_k is not None:
+            raise TypeError("The second argument holds floats, so it is inputs_k, given twice.")
+        n, inputs_k = None, n
+    if inputs_k is None and inputs_v is not None:
+        raise ValueError("inputs_v needs inputs_k.")
+    x, inputs_v = inputs_q if x is None else x, inputs_k if inputs_v is None else inputs_v
+    for name, array in (("x", x), ("inputs_k", inputs_k), ("inputs_v", inputs_v)):
+        if array is not None and array.ndim < 2:
+            raise ValueError(
+                f"{name} is {describe(array)}, but it must be [batch..., length, features]."
+            )
+    return x, n, inputs_k, inputs_v
 
 
-def empty_cache(k: Array, capacity: int) -> KVCache:
-    """A cache for keys like `k`, whose slots and heads are on the same explicit mesh axes."""
-    k = k.reshape(math.prod(k.shape[:-3]), *k.shape[-3:])
-    slots, _, heads, head_dim = k.shape
-    like = jax.typeof(k).sharding
-    sharding = like.update(spec=PartitionSpec(*tuple(like.spec)[::2])) if any(like.spec) else None
-    return KVCache.create(slots, capacity, heads, head_dim, k.dtype, sharding=sharding)
+def ungrouped(fn: Callable[..., Array] = dot_product_attention, **bound: Any) -> Any:
+    """`fn`, which needs a head of keys for each head of queries, for grouped heads too."""
+
+    def attend(q: Array, k: Array, v: Array, **options: Any) -> Array:
+        if (group := q.shape[-2] // k.shape[-2]) > 1:
+            k, v = (jnp.repeat(x, group, axis=-2) for x in (k, v))
+        return fn(q, k, v, **bound, **options)
+
+    return attend
 
 
-def refuse_in_decode(mask: ArrayLike | None, positions: ArrayLike | None) -> None:
-    """Refuses the options that the cache has no record of for earlier tokens."""
-    if mask is not None or positions is not None:
-        raise ValueError(
-            f"{'positions' if mask is None else 'mask'} can't be used with decode=True, where the "
-            "cache decides what a token sees and where it stands. Pad on the right, and pass the "
-            "number of real tokens in each row as n."
-        )
+def is_packed(q: Array, n: Any) -> bool:
+    """Whether `q` is `[tokens, heads, head_dim]`, with a count in `n` for each slot."""
+    return q.ndim == 3 and np.ndim(n) == 1
 
 
 @broadcasting()
-def uncached(
-    q: Array,
-    k: Array,
-    v: Array,
-    n: ArrayInput | None,
-    rotary: Rotary | None,
-    mask: ArrayLike | None,
-    positions: ArrayLike | None,
-) -> Array:
-    """Causal attention among `[batch..., length, heads, head_dim]`. Padding gives zeros."""
-    *batch, length, heads, _ = q.shape
-    t = jnp.arange(length, dtype="int32")
-    if rotary is not None:
-        positions = t if positions is None else jnp.asarray(positions)
-        positions = _broadcast(positions, "positions", (*batch, length))
-        q, k = (_rotated(rotary, x, positions) for x in (q, k))
-    elif positions is not None:
+def uncached(call: Call, q: Array, k: Array, v: Array) -> Array:
+    """Attention among `[batch..., length, heads, head_dim]`. Padding gives zeros."""
+    (*batch, length, _, _), rows = q.shape, k.shape[-3]
+    t, r = np.arange(length, dtype=np.int32), np.arange(rows, dtype=np.int32)
+    if call.rotary is not None:
+        at = t if call.positions is None else jnp.asarray(call.positions)
+        q = _rotated(call.rotary, q, _broadcast(at, "positions", (*batch, length)))
+        k = _rotated(call.rotary, k, jnp.broadcast_to(at if rows == length else r, k.shape[:-2]))
+    elif call.positions is not None:
         raise ValueError("positions are only for the rotary hook, and this layer has none.")
-    visible = t[:, None] >= t
-    if mask is not None:
-        mask = jnp.asarray(mask, bool)
-        if mask.ndim not in (2, q.ndim):  # or a batch axis could be taken for the heads
-            raise ValueError(
-                f"mask is {describe(mask)}, but it must be [length, length] or "
-                "[batch..., 1 or heads, length, length]."
-            )
-        visible &= _broadcast(mask, "mask", (*batch, heads, length, length))
-    if n is not None:
-        real = (t < _read_n(n, q)[..., None])[..., None, None]
-        q, k, v = (jnp.where(real, x, 0) for x in (q, k, v))  # a weight of 0 doesn't stop a NaN
-    if (group := heads // k.shape[-2]) > 1:
-        k, v = (jnp.repeat(x, group, axis=-2) for x in (k, v))
-    y = dot_product_attention(q, k, v, mask=visible)
-    return y if n is None else jnp.where(real, y, 0)
+    if call.window is not None and not call.causal:
+        raise ValueError("window needs causal attention. Use a mask.")
+    visible: Any = None
+    if call.causal:
+        visible = (t[:, None] >= r) & (t[:, None] - r < (call.window or length))
+    if call.n is not None:
+        real = (t < _read_n(call.n, q)[..., None])[..., None, None]
+        q = jnp.where(real, q, 0)
+    if call.n_kv is not None:
+        held = r < _read_n(call.n_kv, k, "n_kv")[..., None]
+        k, v = (jnp.where(held[..., None, None], x, 0) for x in (k, v))  # 0 * NaN is NaN
+        visible = _both(visible, held[..., None, None, :])
+    mask, bias = _read_logits(call, q, rows)
+    y = _masked(call, q, k, v, _both(visible, mask), bias)
+    return y if call.n is None else jnp.where(real, y, 0)
+
+
+def _masked(call: Call, q: Array, k: Array, v: Array, mask: Any, bias: Any) -> Array:
+    """Attention over all the rows that `mask` shows."""
+    if call.soft_cap is None and call.sinks is None:
+        shape = *q.shape[:-3], q.shape[-2], q.shape[-3], k.shape[-3]
+        mask = None if mask is None else jnp.broadcast_to(mask, shape)
+        return call.fn(q, k, v, mask=mask, **({} if bias is None else {"bias": bias}))
+    if call.needs_fn:
+        raise ValueError(
+            f"soft_cap and sinks can't be used with {call.needs_fn}, which needs Flax's attention "
+            "function. That function has neither."
+        )
+    batch = q.shape[:-3]
+    lengths = np.full(math.prod(batch), k.shape[-3], np.int32)
+    rows: Any = (*(_by_slot(x, batch).swapaxes(1, 2) for x in (k, v)), lengths, 0 * lengths)
+    logits = {"mask": _by_slot(mask, batch), "bias": _by_slot(bias, batch), "sinks": call.sinks}
+    y = KVCache(*rows).attend(_by_slot(q, batch), causal=False, soft_cap=call.soft_cap, **logits)
+    return y.reshape(*q.shape[:-1], -1)
 
 
 @broadcasting()
 def cached(
-    cache: KVCache,
-    q: Array,
-    k: Array,
-    v: Array,
-    n: ArrayInput | None,
-    rotary: Rotary | None,
-    layer: ArrayLike | None = None,
-) -> tuple[KVCache, Array]:
-    """Appends to `cache`, whose slots are the batch axes flattened, and attends over it."""
-    if not isinstance(cache, KVCache):
-        raise TypeError(f"cache must be a stateops.KVCache; got a {type(cache).__name__}.")
-    *batch, length, _, _ = q.shape
-    needed = math.prod(batch), *k.shape[-2:]
+    call: Call, cache: Any, q: Array, k: Any, v: Any, layer: ArrayLike | None = None
+) -> tuple[Any, Array]:
+    """Stores `k` and `v`, if given, in a cache whose slots are the batch, and attends over it."""
+    if not isinstance(cache, Cache):
+        raise TypeError(f"cache must be a KVCache or a PagedKVCache; got a {type(cache).__name__}.")
+    if call.positions is not None:
+        raise ValueError(
+            "positions can't be used with decode=True, where the cache decides where a token "
+            "stands. Pad on the right, and pass the number of real tokens in each row as n."
+        )
+    packed, batch = is_packed(q, call.n), q.shape[:-3]
+    slots = np.size(call.n) if packed else math.prod(batch)  # type: ignore[arg-type]
+    needed = slots, cache.heads if k is None else k.shape[-2], q.shape[-1]
     if (held := (cache.slots, cache.heads, cache.head_dim)) != needed:
         raise ValueError(
             f"The cache has (slots, heads, head_dim) = {held}, but this input and layer need "
             f"{needed}. Give every slot a row, with n = 0 for an idle one, or make a new cache."
         )
-    n = _read_n(length if n is None else n, q).reshape(-1)
-    if rotary is not None:
-        start = _next_positions(cache, layer).reshape(*batch, 1)
-        q, k = (_rotated(rotary, x, start + jnp.arange(length, dtype="int32")) for x in (q, k))
-    k, v = (x.reshape(cache.slots, *x.shape[-3:]).astype(cache.dtype) for x in (k, v))
-    cache = cache.append(k, v, n, layer=layer, mode="drop")
-    y = cache.attend(q.reshape(cache.slots, *q.shape[-3:]), n, layer=layer)
-    return cache, y.reshape(q.shape)
+    if packed and (call.needs_fn or not call.causal):
+        raise ValueError(f"Packed tokens can't be used with {call.needs_fn or 'causal=False'}.")
+    n: Any = call.n if packed else _read_n(call.n, q).reshape(-1)
+    if call.rotary is not None:
+        at = _positions(call, cache, q, n, layer)
+        q, k = (_rotated(call.rotary, x, at) for x in (q, k))
+
+    def by_slot(x: Any) -> Any:
+        return x if packed else _by_slot(x, batch)
+
+    if k is not None:
+        count = n if call.causal else _read_n(call.n_kv, k, "n_kv").reshape(-1)
+        cache = cache if call.causal else _forget(cache, count > 0, layer)
+        rows = (by_slot(_saturated(x, cache.dtype)) for x in (k, v))
+        cache = cache.append(*rows, count, layer=layer, mode="drop")
+    mask, bias = (call.mask, call.bias) if packed else _read_logits(call, q, cache.capacity)
+    if call.needs_fn:
+        return cache, _through_views(call, cache, q, n, layer, mask, bias)
+    options = {name: getattr(call, name) for name in ("causal", "window", "soft_cap", "sinks")}
+    y = cache.attend(by_slot(q), n, layer=layer, mask=by_slot(mask), bias=by_slot(bias), **options)
+    return cache, y.reshape(*q.shape[:-1], -1)
 
 
-def _next_positions(cache: KVCache, layer: ArrayLike | None) -> Array:
-    # A missing or needless `layer` is refused by the append that follows.
+def _through_views(
+    call: Call, cache: Cache, q: Array, n: Array, layer: Any, mask: Any, bias: Any
+) -> Array:
+    """Attention by `call.fn`, which is given a copy of the whole cache."""
+    (*batch, length, _, _), r = q.shape, np.arange(cache.capacity, dtype=np.int32)
+    k, v, lengths, dropped = (
+        _of_layer(cache, x, layer) for x in (cache.k, cache.v, cache.lengths, cache.dropped)
+    )
+    real = np.arange(length, dtype=np.int32) < n[:, None]
+    visible, held = (r < lengths[:, None])[:, None, None], real & (dropped == 0)[:, None]
+    if call.causal:
+        visible = cache.mask(length, n, layer=layer)
+        held, stop = visible[:, 0].any(-1), visible.sum(-1, np.int32, keepdims=True)
+        visible &= r >= stop - (call.window or cache.capacity)
+    k, v, visible, real, held = (x.reshape(*batch, *x.shape[1:]) for x in (k, v, visible, real, held))
+    y = _masked(call, q, k.astype(q.dtype), v.astype(q.dtype), _both(visible, mask), bias)
+    otherwise = jnp.where(real, np.nan, 0).astype(y.dtype)
+    return jnp.where(held[..., None, None], y, otherwise[..., None, None])
+
+
+def _positions(call: Call, cache: Cache, q: Array, n: Any, layer: Any) -> Array:
+    if not call.causal:
+        raise ValueError("rotary can't be used with a cached memory, which gives no position.")
+    start, length = _of_layer(cache, cache.lengths, layer), q.shape[-3]
+    if is_packed(q, call.n):
+        return start.at[segment_ids(n, length)].get(mode="clip") + segment_positions(n, length)
+    return start.reshape(*q.shape[:-3], 1) + jnp.arange(length, dtype=np.int32)
+
+
+def _of_layer(cache: Cache, x: Array, layer: Any) -> Array:
+    # A missing or needless `layer` is refused by the cache's own methods.
     if cache.layers is None:
-        return cache.lengths
-    return jnp.take(cache.lengths, 0 if layer is None else layer, axis=1, mode="clip")
+        return x
+    return jnp.take(x, 0 if layer is None else layer, axis=1, mode="clip")
 
 
-def _read_n(n: ArrayInput, q: Array) -> Any:
-    *batch, length, _, _ = q.shape
-    n = bounded_integers(n, "n", tuple(batch), length, f"each row of x has {length} tokens")
+def _forget(cache: Cache, slots: Array, layer: Any) -> Cache:
+    if cache.layers is None or layer is None:
+        return cache.reset(slots)
+    chosen = slots[:, None] & (np.arange(cache.layers, dtype=np.int32) == layer)
+    return cache.truncate(jnp.where(chosen, 0, cache.lengths + cache.dropped))
+
+
+def _saturated(x: Array, dtype: Any) -> Array:
+    """`x` as `dtype`. A finite value that is too large becomes the largest, and not NaN."""
+    if (most := float(jnp.finfo(dtype).max)) < float(jnp.finfo(x.dtype).max):
+        x = jnp.where(jnp.isinf(x), x, jnp.clip(x, -most, most))
+    return x.astype(dtype)
+
+
+def _read_n(n: ArrayInput | None, x: Array, name: str = "n") -> Any:
+    *batch, length, _, _ = x.shape
+    why = f"each row has {length} tokens"
+    n = bounded_integers(length if n is None else n, name, tuple(batch), length, why)
     return jnp.broadcast_to(n, batch)
 
 
-def _broadcast(x: Array, name: str, shape: tuple[int, ...]) -> Array:
+def _read_logits(call: Call, q: Array, rows: int) -> tuple[Any, Any]:
+    """The mask and the bias, checked against `[batch..., heads, length, rows]`."""
+    *batch, length, heads, _ = q.shape
+
+    def read(x: Any, name: str, dtype: Any) -> Array | None:
+        if x is None:
+            return None
+        if (x := jnp.asarray(x, dtype)).ndim not in (2, q.ndim):  # or a batch could pass for heads
+            raise ValueError(
+                f"{name} is {describe(x)}, but it must be [length, keys] or "
+                "[batch..., 1 or heads, length, keys]. With decode=True, keys is the capacity."
+            )
+        _broadcast(x, name, (*batch, heads, length, rows))
+        return x
+
+    return read(call.mask, "mask", bool), read(call.bias, "bias", None)
+
+
+def _by_slot(x: Any, batch: Any) -> Any:
+    """`[batch..., a, b, c]`, or what broadcasts to it, with one axis for the batch."""
+    if x is None:
+        return None
+    inner = (1, *x.shape)[-3:]
+    return jnp.broadcast_to(x, (*batch, *inner)).reshape(math.prod(batch), *inner)
+
+
+def _both(a: Any, b: Any) -> Any:
+    return b if a is None else a if b is None else a & b
+
+
+def _broadcast(x: Any, name: str, shape: tuple[int, ...]) -> Array:
     try:
         return jnp.broadcast_to(x, shape)
     except (TypeError, ValueError):
@@ -150,14 +298,3 @@ def _rotated(rotary: Rotary, x: Array, positions: Array) -> Array:
     if y.shape != x.shape:
         raise ValueError(f"rotary must keep the shape of {describe(x)}; it gave {describe(y)}.")
     return y.astype(x.dtype)  # sines in float32 would otherwise widen the whole attention
-
-
-def map_cache(fun: Callable[[KVCache], KVCache], x: Any) -> Any:
-    """`fun(x)` if `x` is a cache, mapped over any leading axes that it has gained; else `x`."""
-    if not isinstance(x, KVCache):
-        return x
-    for _ in range(x.lengths.ndim - (2 if x.layers else 1)):
-        fun = jax.vmap(fun)
-    if not isinstance(result := fun(x), KVCache):
-        raise TypeError(f"fun must return the next KVCache; got a {type(result).__name__}.")
-    return result

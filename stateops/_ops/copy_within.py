@@ -1,6 +1,7 @@
 """A ragged copy from an array to itself."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -19,13 +20,15 @@ _CHUNK_BYTES = 64 << 10
 
 def in_chunks(x: Array) -> bool:
     """Whether a copy within `x` can loop over the rows that move. On a GPU, the host would wait."""
-    plain = not mesh_of(jax.typeof(x)).explicit_axes and x.size // x.shape[-1] < MAX_INDEX
+    plain = not mesh_of(jax.typeof(x)).explicit_axes and math.prod(x.shape[:-1]) < MAX_INDEX
     return plain and target_of(x) == Target("cpu")
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(4,))
 def copy_within(x: Array, n: Array, reads: Array, writes: Array, most: int) -> Array:
     """Copies segments of at most `most` rows. A read and a write are disjoint, or start together."""
+    if x.ndim > 1 and x.shape[-1] == 1:  # XLA may copy to "transpose" that axis
+        return copy_within(x.reshape(x.shape[:-1]), n, reads, writes, most).reshape(x.shape)
     size = most
     if in_chunks(x):
         size = int(np.clip(_CHUNK_BYTES * len(x) // (len(n) * x.nbytes), 1, most))
@@ -39,8 +42,10 @@ def copy_within(x: Array, n: Array, reads: Array, writes: Array, most: int) -> A
 
     buffers = x, zero_rows(len(n) * size, x)
     carry: Any = np.int32(0), *(vary_like(a, x, n, reads, writes) for a in buffers)
+    if size == most:
+        return move(carry)[1]
     longest = n.max()
-    return (move(carry) if size == most else lax.while_loop(lambda c: c[0] < longest, move, carry))[1]
+    return lax.while_loop(lambda carry: carry[0] < longest, move, carry)[1]
 
 
 @copy_within.defjvp

@@ -3,9 +3,12 @@ import json
 import gpt2
 import numpy as np
 import pytest
+import serving
 from helpers import ROOT
 
 import stateops as so
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 CONFIG = {"vocab_size": 24, "n_positions": 20, "n_embd": 16, "n_head": 2, "n_layer": 2}
 CONFIG |= {"layer_norm_epsilon": 1e-5, "eos_token_id": 1}
@@ -52,51 +55,52 @@ def greedy(weights, prompt, limit):
     return tokens
 
 
-def served(*args, **kwargs):
-    finished = list(gpt2.serve(*args, **kwargs))
+def served(model, params, requests, slots=3, capacity=20, pages=None, chunk=8):
+    cache = model.empty_cache(slots, capacity, pages)
+    finished = [r for r in serving.serve(model, params, cache, requests, chunk) if r.done]
     return [r.generated for r in sorted(finished, key=lambda r: r.number)], finished
 
 
 def test_continuous_batching_gives_the_tokens_of_an_uncached_pass(compiles):
     weights, rng = random_weights(), np.random.default_rng(1)
-    model, params = gpt2.convert(CONFIG, weights, capacity=20)
+    model, params = gpt2.convert(CONFIG, weights)
     sizes = [(1, 20), (20, 1), (4, 3), (5, 9), (13, 8), (2, 2), (9, 12), (8, 6), (3, 15), (17, 4)]
     requests = [(rng.integers(0, 24, size).tolist(), limit) for size, limit in sizes]
     expected = [greedy(weights, *request) for request in requests]
     assert 0 < sum(tokens[-1] == CONFIG["eos_token_id"] for tokens in expected) < 6
 
-    tokens, finished = served(model, params, requests, slots=3, chunk=4)
+    tokens, finished = served(model, params, requests, pages=4)  # so that some requests wait
     assert tokens == expected
     assert [r.number for r in finished] != list(range(len(requests)))
     assert compiles.count("jit(step)") == 2
     compiles.clear()
-    assert served(model, params, requests[:2:-1], slots=3, chunk=4)[0] == expected[:2:-1]
+    sharing = [(requests[1][0][:17] + prompt[:1], 3) for prompt, _ in requests]
+    assert served(model, params, sharing, pages=4)[0] == [greedy(weights, *x) for x in sharing]
     assert not compiles
 
 
 def test_bad_requests_and_models_are_refused():
-    model, params = gpt2.convert(CONFIG, random_weights(), capacity=8)
+    model, params = gpt2.convert(CONFIG, random_weights())
     for request in (([], 1), ([1], 0), ([1] * 5, 5)):
         with pytest.raises(ValueError, match=r"Request 1 has .* at most 9"):
-            served(model, params, [([1], 1), request])
+            served(model, params, [([1], 1), request], capacity=8)
+    with pytest.raises(ValueError, match="needs 1 more pages"):
+        served(model, params, [([1], 17)], pages=1)
     with pytest.raises(IndexError, match="outside 0 to 23"):
         served(model, params, [([24], 1)])
     with pytest.raises(ValueError, match="from 1 to 20"):
-        gpt2.convert(CONFIG, {}, capacity=21)
+        model.empty_cache(1, capacity=21)
     with pytest.raises(ValueError, match="activation_function='gelu_new'"):
-        gpt2.convert(CONFIG | {"activation_function": "relu"}, {}, capacity=8)
+        gpt2.convert(CONFIG | {"activation_function": "relu"}, {})
 
 
 @pytest.mark.download
-def test_distilgpt2_gives_the_greedy_tokens_of_transformers(compiles):
+def test_distilgpt2_gives_the_greedy_tokens_of_transformers():
     fixture = json.loads((ROOT / "tests/fixtures/gpt2.json").read_text())
-    model, params, tokenizer = gpt2.load(fixture["model"], capacity=128)
+    model, params, tokenizer = gpt2.load(fixture["model"])
     cases = fixture["cases"]
     requests = [(tokenizer.encode(case["text"]).ids, case["limit"]) for case in cases]
     assert [prompt for prompt, _ in requests] == [case["prompt"] for case in cases]
-    assert served(model, params, requests)[0] == [case["tokens"] for case in cases]
-    assert compiles.count("jit(step)") == 2
-    n = np.ones(4, np.int32)
-    for width in (1, 16):
-        tokens = np.zeros((4, width), np.int32)
-        so.assert_in_place(gpt2.step, gpt2.empty_cache(model, 4), model, params, tokens, n, n)
+    assert served(model, params, requests, 4, 128, chunk=16)[0] == [x["tokens"] for x in cases]
+    n = np.ones(5, np.int32)
+    so.assert_in_place(serving.step, model.empty_cache(4, 128), model, params, n, n, n)

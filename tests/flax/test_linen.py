@@ -317,7 +317,11 @@ DECODE = {"decode": True, "capacity": 4}
 @pytest.mark.parametrize(
     ("options", "call", "error", "message"),
     [
-        ({"decode": True}, {}, ValueError, "needs capacity"),
+        ({}, {"inputs_kv": X}, TypeError, "deprecated inputs_kv"),
+        ({}, {"inputs_q": X}, TypeError, "Pass the input once"),
+        ({}, {"n_kv": 2}, ValueError, "n_kv is for the inputs_k"),
+        (DECODE | {"causal": False}, {}, ValueError, "First pass inputs_k"),
+        ({"soft_cap": 9.0}, {"sow_weights": True}, ValueError, "can't be used with sow_weights"),
         ({"qkv_features": 6}, {}, ValueError, "multiple of num_heads=4"),
         ({"num_kv_heads": 3}, {}, ValueError, "multiple of num_kv_heads=3"),
         ({"rotary": lambda x, _: x[0]}, {}, ValueError, "rotary must keep the shape"),
@@ -328,7 +332,7 @@ DECODE = {"decode": True, "capacity": 4}
         ({}, {"n": [1, 2, 11]}, IndexError, "from 0 to 10"),
         (DECODE, {"n": [1, 2]}, ValueError, r"shape \(3,\)"),
         (DECODE, {"n": 1.5}, TypeError, "integers"),
-        (DECODE, {"mask": True}, ValueError, "mask can't be used with decode"),
+        (DECODE, {"mask": True}, ValueError, "keys is the capacity"),
     ],
 )
 def test_bad_input_is_refused(options, call, error, message):

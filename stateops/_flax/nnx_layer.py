@@ -1,0 +1,265 @@
+"""`CachedAttention` for NNX."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from flax.typing import Dtype, Initializer
+from jax import Array
+from jax.typing import ArrayLike
+
+from stateops._core.types import ArrayInput, Tree
+from stateops._flax import attention, caches
+from stateops._flax.import_nnx import nnx
+
+
+class CachedAttention(nnx.MultiHeadAttention):
+    """Attention with the options, parameters and results of `nnx.MultiHeadAttention`.
+
+    Unlike that layer's, its self-attention is causal by default. Its cache takes many tokens at
+    once, a different number in each row, and gives NaN for a token that doesn't fit. Call
+    `init_cache` before decoding.
+
+    Args:
+        num_heads: The number of query heads.
+        in_features: The input's features.
+        qkv_features: `num_heads` times the size of a head. `None` means `in_features`.
+        out_features: The output's features. `None` means `in_features`.
+        num_kv_heads: The number of key and value heads, a divisor of `num_heads`.
+        in_kv_features: The features of `inputs_k` and `inputs_v`. `None` means `in_features`.
+        dtype: The dtype of the computation and the cache. `None` infers it.
+        param_dtype: The dtype of the parameters.
+        use_bias: Whether the four projections have biases.
+        kernel_init: The initializer of the kernels.
+        bias_init: The initializer of the biases.
+        out_kernel_init: The output projection's, if it differs.
+        out_bias_init: The same for its bias.
+        rotary: `rotary(x, positions)`, applied to the queries and keys. `x` is
+            `[batch..., length, heads, head_dim]` and `positions` is `[batch..., length]`.
+        decode: Whether to keep keys and values, in the `nnx.Cache` `kv`.
+        capacity: The most tokens that the cache holds for each row, unless `init_cache` says.
+        causal: As for `stateops.linen.CachedAttention`.
+        window: As for `KVCache.attend`.
+        soft_cap: As for `KVCache.attend`.
+        value_dim: The size of a head of values. `None` means that of the keys.
+        storage: As for `KVCache.create`.
+        rngs: For the parameters and dropout.
+        **options: The other options of `nnx.MultiHeadAttention`.
+
+    Examples:
+        >>> layer = stateops.nnx.CachedAttention(2, 8, decode=True, rngs=nnx.Rngs(0))
+        >>> layer.init_cache(slots=1, capacity=16)
+        >>> print(layer(jnp.ones((1, 3, 8))).shape, layer.kv.get_value().lengths)
+        (1, 3, 8) [3]
+    """
+
+    # What a layer that was pickled in format 1 lacks.
+    causal = window = soft_cap = storage = deterministic = precision = dtype = rngs = None
+    dropout_rate, broadcast_dropout, normalize_qk = 0.0, True, False
+    attention_fn = staticmethod(nnx.dot_product_attention)
+
+    def __init__(
+        self,
+        num_heads: int,
+        in_features: int,
+        qkv_features: int | None = None,
+        out_features: int | None = None,
+        num_kv_heads: int | None = None,
+        in_kv_features: int | None = None,
+        *,
+        dtype: Dtype | None = None,
+        param_dtype: Dtype = jnp.float32,
+        use_bias: bool = True,
+        kernel_init: Initializer = nnx.nn.linear.default_kernel_init,
+        bias_init: Initializer = nnx.initializers.zeros,
+        out_kernel_init: Initializer | None = None,
+        out_bias_init: Initializer | None = None,
+        rotary: attention.Rotary | None = None,
+        decode: bool = False,
+        capacity: int | None = None,
+        causal: bool | None = None,
+        window: int | None = None,
+        soft_cap: float | None = None,
+        value_dim: int | None = None,
+        storage: Dtype | None = None,
+        rngs: nnx.Rngs,
+        **options: Any,
+    ) -> None:
+        q, kv = attention.head_shapes(num_heads, num_kv_heads, qkv_features or in_features)
+        options |= {"dtype": dtype, "param_dtype": param_dtype, "use_bias": use_bias}
+        options |= {"kernel_init": kernel_init, "out_kernel_init": out_kernel_init}
+        options |= {"bias_init": bias_init, "out_bias_init": out_bias_init, "rngs": rngs}
+        rest = out_features, num_kv_heads, in_kv_features
+        super().__init__(num_heads, in_features, qkv_features, *rest, decode=decode, **options)
+        if value_dim not in (None, kv[1]):
+            wide = nnx.MultiHeadAttention(num_heads, in_features, q[0] * value_dim, *rest, **options)
+            self.value, self.out = wide.value, wide.out
+        del self.cached_key, self.cached_value, self.cache_index
+        self.rotary, self.capacity, self.causal = rotary, capacity, causal
+        self.window, self.soft_cap, self.storage = window, soft_cap, storage
+        self.kv: nnx.Cache[Any] | None = nnx.data(None)
+
+    def init_cache(
+        self,
+        slots: int | Sequence[int] | None = None,
+        capacity: Any = None,
+        dtype: Dtype | None = None,
+        **options: Any,
+    ) -> None:
+        """Gives the layer an empty cache. It also takes Flax's `(input_shape, dtype)`.
+
+        Args:
+            slots: The product of the input's batch axes.
+            capacity: The most tokens to keep for each row. `None` means the layer's.
+            dtype: The cache's. `None` means the layer's `dtype`, or else float32 or wider.
+            **options: Those of `KVCache.create`. `pages` or `page_size` makes it a `PagedKVCache`.
+        """
+        if isinstance(slots := options.pop("input_shape", slots), Sequence):
+            dtype = capacity if dtype is None else dtype
+            slots, capacity = math.prod(slots[:-2]), slots[-2]
+        if capacity is None and (capacity := self.capacity) is None:
+            raise ValueError("Give the layer or init_cache a capacity: the most tokens in a row.")
+        dtype = dtype or self.key.dtype or jnp.promote_types(self.key.param_dtype, jnp.float32)
+        options = {"value_dim": self.value.out_features[1], "storage": self.storage} | options
+        sizes = slots, capacity, *self.key.out_features, dtype
+        self.kv = nnx.Cache(caches.create(*sizes, **options))
+
+    def set_view(
+        self,
+        decode: bool | None = None,
+        batch_size: int | tuple[int, ...] | None = None,
+        max_length: int | None = None,
+        deterministic: bool | None = None,
+    ) -> None:
+        """Lets `nnx.view` switch every layer of a model, with the keywords of Flax's attention.
+
+        Args:
+            decode: Whether to use the cache.
+            batch_size: Gives the view an empty cache of its own, for a batch of this shape.
+            max_length: The capacity of that cache, in place of the layer's.
+            deterministic: Whether to leave out dropout.
+        """
+        if batch_size is not None:
+            shape = batch_size if isinstance(batch_size, tuple | list) else (batch_size,)
+            self.init_cache(math.prod(shape), max_length)
+        elif max_length is not None:
+            raise ValueError("max_length is the capacity of a new cache. Pass batch_size too.")
+        if decode is not None:
+            self.decode = decode
+        if deterministic is not None:
+            self.deterministic = deterministic
+
+    def __call__(
+        self,
+        x: Array | None = None,
+        n: ArrayInput | None = None,
+        inputs_v: Array | None = None,
+        *,
+        mask: ArrayLike | None = None,
+        positions: ArrayLike | None = None,
+        bias: ArrayLike | None = None,
+        sinks: ArrayLike | None = None,
+        n_kv: ArrayInput | None = None,
+        inputs_q: Array | None = None,
+        inputs_k: Array | None = None,
+        deterministic: bool | None = None,
+        rngs: Any = None,
+        sow_weights: bool = False,
+        decode: bool | None = None,
+        is_causal: bool | None = None,
+        out_sharding: Any = None,
+        qkv_sharding: Any = None,
+        input_positions: Array | None = None,
+    ) -> Array:
+        """Attends from each token of `x`, to the cached ones too.
+
+        It takes the arguments of `stateops.linen.CachedAttention`, and those of Flax's layer.
+        Without `decode`, `is_causal` takes the place of the layer's `causal`.
+        """
+        x, n, inputs_k, inputs_v = attention.read_inputs(x, n, inputs_q, inputs_k, inputs_v)
+        decode = bool(self.decode if decode is None else decode)
+        causal = self.causal if decode or is_causal is None else is_causal
+        fn = self._function(deterministic, rngs, sow_weights, input_positions)
+        given = n, n_kv, mask, bias, sinks, positions
+        call = attention.Call.of(self, given, inputs_k is not None, decode, causal, *fn)
+        qkv = self._project(x, inputs_k, inputs_v, decode and not call.causal, qkv_sharding)
+        if not decode:
+            return self.out(attention.uncached(call, *qkv), out_sharding=out_sharding)
+        if self.kv is None:
+            raise ValueError(
+                "decode=True needs a cache. Call init_cache(slots) on the layer, or make one for "
+                "every layer with nnx.view(model, decode=True, batch_size=slots)."
+            )
+        cache, y = attention.cached(call, self.kv.get_value(), *qkv)
+        self.kv.set_value(cache)
+        return self.out(y, out_sharding=out_sharding)
+
+    def with_cache(
+        self,
+        cache: Tree,
+        x: Array,
+        n: ArrayInput | None = None,
+        *,
+        layer: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        bias: ArrayLike | None = None,
+        sinks: ArrayLike | None = None,
+        n_kv: ArrayInput | None = None,
+        inputs_k: Array | None = None,
+        inputs_v: Array | None = None,
+        deterministic: bool | None = None,
+    ) -> tuple[Tree, Array]:
+        """Decodes with a cache that the caller keeps, and returns `(cache, output)`.
+
+        This is the copy-free form of a scan over layers: carry a stacked cache, and give the index
+        of the `layer`. It ignores `decode` and the layer's own cache.
+        """
+        x, n, inputs_k, inputs_v = attention.read_inputs(x, n, None, inputs_k, inputs_v)
+        given, fn = (n, n_kv, mask, bias, sinks, None), self._function(deterministic)
+        call = attention.Call.of(self, given, inputs_k is not None, True, self.causal, *fn)
+        qkv = self._project(x, inputs_k, inputs_v, not call.causal)
+        cache, y = attention.cached(call, cache, *qkv, layer)
+        return cache, self.out(y)
+
+    def _function(
+        self, deterministic: bool | None, rngs: Any = None, sow: bool = False, at: Any = None
+    ) -> tuple[Any, dict[str, bool]]:
+        """The attention function with its options, and those that nothing else can serve."""
+        deterministic = self.deterministic if deterministic is None else deterministic
+        if self.dropout_rate > 0 and deterministic is None:
+            raise ValueError("dropout_rate needs deterministic, in the call or in the layer.")
+        drops = self.dropout_rate > 0 and not deterministic
+        needs = {"attention_fn": self.attention_fn is not nnx.dot_product_attention}
+        needs |= {"dropout": drops, "sow_weights": sow, "input_positions": at is not None}
+        if not any(needs.values()):
+            return attention.ungrouped(precision=self.precision), needs
+        rngs = self.rngs if rngs is None else rngs.dropout if isinstance(rngs, nnx.Rngs) else rngs
+        if drops and rngs is None:
+            raise ValueError("With keep_rngs=False, dropout needs rngs in the call.")
+        names = "dropout_rate", "broadcast_dropout", "dtype", "precision"
+        options = {name: getattr(self, name) for name in names}
+        options |= {"dropout_rng": rngs() if drops else None, "deterministic": not drops}
+        options |= {"module": self if sow else None, "is_causal": False}  # the mask has it
+        options |= {} if at is None else {"input_positions": at}
+        return functools.partial(self.attention_fn, **options), needs
+
+    def _project(
+        self, x: Array, inputs_k: Any, inputs_v: Any, memory: bool, sharding: Any = None
+    ) -> tuple[Any, Any, Any]:
+        """The queries, keys and values. A `memory` that isn't given is in the cache already."""
+
+        def project(name: str, given: Any) -> Array:
+            linear, given = getattr(self, name), x if given is None else given
+            if given.shape[-1:] != linear.in_features:
+                raise ValueError(
+                    f"The input of the {name} has {given.shape[-1]} features, but "
+                    f"{linear.in_features[0]} are needed."
+                )
+            y = linear(given, out_sharding=sharding)
+            return getattr(self, f"{name}_ln")(y) if self.normalize_qk and name != "value" else y
+
+        if memory and inputs_k is None:
+            return project("query", x), None, None
+        return project("query", x), project("key", inputs_k), project("value", inputs_v)
