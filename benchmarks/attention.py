@@ -65,7 +65,9 @@ def _torch_runs(q: Array, cache: so.KVCache) -> dict[str, Run]:
     grouped = tensor(q).reshape(SLOTS, cache.heads, -1, HEAD_DIM)
     k, v = (tensor(x)[:, :, : max(lengths)] for x in (cache.stored_k, cache.stored_v))
     visible = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None, None, None]
-    slots = [(grouped[i, None], k[i, None, :, :n], v[i, None, :, :n]) for i, n in enumerate(lengths)]
+    slots = [
+        (grouped[i, None], k[i, None, :, :n], v[i, None, :, :n]) for i, n in enumerate(lengths)
+    ]
     return {
         "torch": functools.partial(sdpa, grouped, k, v, None if visible.all() else visible),
         "torch by slot": lambda: torch.cat([sdpa(*slot) for slot in slots]),
@@ -131,7 +133,9 @@ def options() -> Iterator[Row]:
             yield Row("its relative error", np.linalg.norm(got - wanted) / np.linalg.norm(wanted))
 
         runs = {
-            f"{n} rows": timed(lambda c, q: c.attend(q, window=256), filled(dtype, 8, [n] * 8, n), q)
+            f"{n} rows": timed(
+                lambda c, q: c.attend(q, window=256), filled(dtype, 8, [n] * 8, n), q
+            )
             for n in (8192, 512)
         }
         yield ratio(f"attend, {dtype}: a window of 256 over 8,192 rows / 512", runs, 1.3)
@@ -183,14 +187,25 @@ def compilation() -> Iterator[Row]:
             caches[i], x = layer(cache, x)
         return caches, x
 
-    sides = {"plain": (plain, so.KVCache), "dense": (ours, so.KVCache), "paged": (ours, so.PagedKVCache)}
+    sides = {
+        "plain": (plain, so.KVCache),
+        "dense": (ours, so.KVCache),
+        "paged": (ours, so.PagedKVCache),
+    }
     for dtype in DTYPES:
-        times, x = dict.fromkeys(sides, np.inf), jax.ShapeDtypeStruct((SLOTS, 1, 8, HEAD_DIM), dtype)
+        times, x = (
+            dict.fromkeys(sides, np.inf),
+            jax.ShapeDtypeStruct((SLOTS, 1, 8, HEAD_DIM), dtype),
+        )
         for name, (layer, kind) in [*sides.items()] * 3:
-            cache = jax.eval_shape(functools.partial(kind.create, SLOTS, CAPACITY, 8, HEAD_DIM, dtype))
+            cache = jax.eval_shape(
+                functools.partial(kind.create, SLOTS, CAPACITY, 8, HEAD_DIM, dtype)
+            )
             jax.clear_caches()
             start = time.perf_counter()
-            jax.jit(functools.partial(model, layer), donate_argnums=0).lower([cache] * 24, x).compile()
+            jax.jit(functools.partial(model, layer), donate_argnums=0).lower(
+                [cache] * 24, x
+            ).compile()
             times[name] = min(times[name], time.perf_counter() - start)
         for name, limit in (("dense", 1.5), ("paged", 3)):
             label = f"compiling 24 {name} layers, {dtype} / plain JAX"

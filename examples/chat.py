@@ -43,31 +43,45 @@ class Llama:
         sizes = slots + 1, capacity, self.num_key_value_heads, self.head_dim
         return so.PagedKVCache.create(*sizes, pages=pages, layers=self.num_hidden_layers)
 
-    def next_logits(
-        self, params: Any, cache: so.PagedKVCache, tokens: Array, n: Array, last: Array
-    ) -> tuple[so.PagedKVCache, Array]:
-        count, heads = len(tokens), self.num_attention_heads
-        positions = cache.lengths[so.segment_ids(n, count), 0] + so.segment_positions(n, count)
+    def step(
+        self, cache: so.PagedKVCache, params: Any, tokens: Array, n: Array, last: Array
+    ) -> Any:
+        # One layer is compiled, and called for each. A `scan` would copy each layer's weights.
+        x = embed(params["embedding"], tokens)
+        for i, weights in enumerate(params["layers"]):
+            cache, x = layer(cache, self, weights, i, x, n)
+        return cache, likeliest(self, params["norm"], params["head"], x, last)
+
+    def norm(self, x: Array, weight: Array) -> Array:
+        return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.rms_norm_eps) * weight
+
+    def rotate(self, x: Array, positions: Array) -> Array:
         frequencies = self.rope_theta ** -(jnp.arange(0, self.head_dim, 2) / self.head_dim)
-        angles = positions[:, None, None] * frequencies
+        angles, (a, b) = positions[:, None, None] * frequencies, jnp.split(x, 2, -1)
         cos, sin = jnp.cos(angles), jnp.sin(angles)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
 
-        def rotate(x: Array) -> Array:
-            a, b = jnp.split(x, 2, -1)
-            return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
 
-        def norm(x: Array, weight: Array) -> Array:
-            return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.rms_norm_eps) * weight
+@jax.jit
+def embed(embedding: Array, tokens: Array) -> Array:
+    return embedding[tokens]
 
-        x = params["embedding"][tokens]
-        for i, w in enumerate(params["layers"]):
-            qkv = (norm(x, w["norm_1"]) @ w["qkv"]).reshape(count, -1, self.head_dim)
-            q, k, v = jnp.split(qkv, [heads, heads + self.num_key_value_heads], 1)
-            cache = cache.append(rotate(k), v, n, layer=i)
-            x += cache.attend(rotate(q), n, layer=i).reshape(count, -1) @ w["out"]
-            gate, up = jnp.split(norm(x, w["norm_2"]) @ w["gate_up"], 2, -1)
-            x += (jax.nn.silu(gate) * up) @ w["down"]
-        return cache, norm(x[last], params["norm"]) @ params["head"]
+
+@so.jit(static_argnums=1)
+def layer(cache: so.PagedKVCache, model: Llama, w: Any, i: int, x: Array, n: Array) -> Any:
+    count, heads = len(x), model.num_attention_heads
+    positions = cache.lengths[so.segment_ids(n, count), i] + so.segment_positions(n, count)
+    qkv = (model.norm(x, w["norm_1"]) @ w["qkv"]).reshape(count, -1, model.head_dim)
+    q, k, v = jnp.split(qkv, [heads, heads + model.num_key_value_heads], 1)
+    cache = cache.append(model.rotate(k, positions), v, n, layer=i)
+    x += cache.attend(model.rotate(q, positions), n, layer=i).reshape(count, -1) @ w["out"]
+    gate, up = jnp.split(model.norm(x, w["norm_2"]) @ w["gate_up"], 2, -1)
+    return cache, x + (jax.nn.silu(gate) * up) @ w["down"]
+
+
+@jax.jit(static_argnums=0)
+def likeliest(model: Llama, norm: Array, head: Array, x: Array, last: Array) -> Array:
+    return (model.norm(x[last], norm) @ head).argmax(-1)
 
 
 def convert(config: dict[str, Any], w: dict[str, np.ndarray]) -> tuple[Llama, Any]:
@@ -76,7 +90,7 @@ def convert(config: dict[str, Any], w: dict[str, np.ndarray]) -> tuple[Llama, An
     serving.require(config, attention_bias=False, mlp_bias=False, rope_interleaved=False)
     model = Llama(**{field.name: config[field.name] for field in dataclasses.fields(Llama)})
 
-    def layer(at: str) -> dict[str, np.ndarray]:
+    def weights(at: str) -> dict[str, np.ndarray]:
         def joined(*names: str) -> np.ndarray:
             return np.concatenate([w[f"{at}.{name}_proj.weight"] for name in names]).T
 
@@ -91,7 +105,7 @@ def convert(config: dict[str, Any], w: dict[str, np.ndarray]) -> tuple[Llama, An
 
     embedding = w["model.embed_tokens.weight"]
     params: dict[str, Any] = {"embedding": embedding, "head": w.get("lm_head.weight", embedding).T}
-    params["layers"] = [layer(f"model.layers.{i}") for i in range(model.num_hidden_layers)]
+    params["layers"] = [weights(f"model.layers.{i}") for i in range(model.num_hidden_layers)]
     return model, jax.device_put(params | {"norm": w["model.norm.weight"]})
 
 
@@ -100,7 +114,9 @@ def load(name: str) -> tuple[Llama, Any, Callable[..., list[int]], Callable[[lis
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     folder, weights, tokenizer = serving.load(name, "tokenizer_config.json")
-    config, chat = (json.loads((folder / f"{x}config.json").read_bytes()) for x in ("", "tokenizer_"))
+    config, chat = (
+        json.loads((folder / f"{x}config.json").read_bytes()) for x in ("", "tokenizer_")
+    )
     if "chat_template" not in chat:
         raise ValueError(f"{name} has no chat_template in its tokenizer_config.json.")
     environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)

@@ -46,9 +46,10 @@ class GPT2(nn.Module):
         sizes = slots + 1, capacity, self.n_head, self.n_embd // self.n_head
         return so.PagedKVCache.create(*sizes, pages=pages, layers=self.n_layer)
 
-    @nn.nowrap
-    def next_logits(self, params: Any, *args: Any) -> Any:
-        return self.apply({"params": params}, *args)
+    @so.jit(state_argnums=1, static_argnums=0)
+    def step(self, cache: so.PagedKVCache, params: Any, *args: Array) -> Any:
+        cache, logits = self.apply({"params": params}, cache, *args)
+        return cache, logits.argmax(-1)
 
     @nn.compact
     def __call__(self, cache: so.PagedKVCache, tokens: Array, n: Array, last: Array) -> Any:
@@ -74,7 +75,9 @@ def convert(config: dict[str, Any], tensors: dict[str, Any]) -> tuple[GPT2, Any]
     serving.require(config, model_type="gpt2", activation_function="gelu_new", n_inner=None)
     serving.require(config, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
     serving.require(config, tie_word_embeddings=True)
-    model = GPT2(**{name: config[name] for name in GPT2.__annotations__.keys() - {"name", "parent"}})
+    model = GPT2(
+        **{name: config[name] for name in GPT2.__annotations__.keys() - {"name", "parent"}}
+    )
     w = {name.removeprefix("transformer."): x for name, x in tensors.items()}
 
     def layer(name: str, weight: str = "kernel") -> dict[str, Any]:

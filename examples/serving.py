@@ -21,10 +21,10 @@ class Model(Protocol):
     vocab_size: int
     eos_token_id: int
 
-    def next_logits(
-        self, params: Any, cache: so.PagedKVCache, tokens: Array, n: Array, last: Array
+    def step(
+        self, cache: so.PagedKVCache, params: Any, tokens: Any, n: Any, last: Any
     ) -> tuple[so.PagedKVCache, Array]:
-        """Feeds `n[i]` packed tokens to slot `i`. Gives the logits after the tokens `last`."""
+        """Feeds `n[i]` packed tokens to slot `i`. Gives the likeliest after the tokens `last`."""
 
 
 @dataclasses.dataclass
@@ -39,12 +39,6 @@ class Request:
     @property
     def unfed(self) -> list[int]:
         return (self.prompt + self.generated)[self.fed :]
-
-
-@so.jit(static_argnums=1)
-def step(cache: so.PagedKVCache, model: Model, params: Any, *args: Array) -> Any:
-    cache, logits = model.next_logits(params, cache, *args)
-    return cache, logits.argmax(-1)
 
 
 @so.jit
@@ -65,7 +59,7 @@ def feed(
     # Each width is a compilation, so there are only a few.
     width = min(chunk, max(4, 1 << (len(tokens) - 1).bit_length()))
     last = np.resize(n[slots].cumsum(dtype=np.int32) - 1, min(width, cache.slots - 1))
-    cache, best = step(cache, model, params, np.resize(np.int32(tokens), width), n, last)
+    cache, best = model.step(cache, params, np.resize(np.int32(tokens), width), n, last)
     for slot in slots:
         active[slot].fed += int(n[slot])
     return cache, dict(zip(slots, best.tolist(), strict=False))
@@ -145,4 +139,6 @@ def require(config: dict[str, Any], **assumed: Any) -> None:
     """Refuses a configuration with an option that the model has no switch for."""
     for name, value in assumed.items():
         if config.get(name, value) != value:
-            raise ValueError(f"This example needs {name}={value!r}; the model has {config[name]!r}.")
+            raise ValueError(
+                f"This example needs {name}={value!r}; the model has {config[name]!r}."
+            )

@@ -17,7 +17,7 @@ import pytest
 import tensorstore
 from children import resume
 from children.resume import manager_for, restore
-from fixtures import format1
+from fixtures import format1, format2
 from flax import serialization
 from helpers import DTYPES, assert_bits, mesh_of, noise, pointers
 from jax import P
@@ -93,6 +93,8 @@ def test_our_types_round_trip_bit_for_bit(through, tmp_path):
         return {
             "cache": so.KVCache.create(2, 8, 2, 4, jnp.bfloat16),
             "stacked": so.KVCache.create(2, 8, 2, 4, layers=3),
+            "quantised": so.KVCache.create(2, 8, 2, 4, value_dim=6, storage="float8_e4m3fn"),
+            "paged": so.PagedKVCache.create(2, 8, 2, 4, storage="int8", page_size=2, layers=3),
             "ring": so.RingBuffer.create(8, row),
             "plain": so.RingBuffer.create(8, 0.0),
         }
@@ -259,10 +261,12 @@ def test_steps_may_donate_the_state_while_it_is_being_saved(tmp_path, monkeypatc
     assert_same(state, run(6))
 
 
-def test_format_1_still_opens(tmp_path):
-    expected = format1.state()
+@pytest.mark.parametrize("stored", [format1, format2], ids=["1", "2"])
+def test_each_format_still_opens(stored, tmp_path):
+    expected = stored.state()
     like = abstract(expected)
-    blob = (format1.DIRECTORY / "state.msgpack").read_bytes()
+    blob = (stored.DIRECTORY / "state.msgpack").read_bytes()
     assert_same(serialization.from_bytes(like, blob), expected)
-    with manager_for(shutil.copytree(format1.DIRECTORY / "orbax", tmp_path / "copy")) as manager:
+    assert_same(pickle.loads((stored.DIRECTORY / "state.pickle").read_bytes()), expected)
+    with manager_for(shutil.copytree(stored.DIRECTORY / "orbax", tmp_path / "copy")) as manager:
         assert_same(restore(manager, 0, like), expected)

@@ -8,10 +8,9 @@ import pickletools
 import subprocess
 import sys
 
-import jax
 import pytest
-from fixtures import format1, released_api
-from helpers import ROOT, assert_bits
+from fixtures import format1, format2, released_api
+from helpers import ROOT
 from versions import needs_nnx
 
 import stateops as so
@@ -75,15 +74,6 @@ def test_the_comparison_sees_a_break(changed, is_break):
     assert bool(list(breaks(released, released_api.parameters(changed)))) == is_break
 
 
-def test_a_format_1_pickle_of_a_state_opens_whole():
-    loaded = pickle.loads((format1.DIRECTORY / "state.pickle").read_bytes())
-    expected = format1.state()
-    assert jax.tree.structure(loaded) == jax.tree.structure(expected)
-    for pair in zip(*map(jax.tree.leaves, (loaded, expected)), strict=True):
-        is_key = jax.dtypes.issubdtype(pair[0].dtype, jax.dtypes.prng_key)
-        assert_bits(*(jax.random.key_data(x) if is_key else x for x in pair))
-
-
 def test_a_format_1_pickle_of_results_opens_before_stateops_is_imported():
     code = "import pickle, sys; print([str(x) for x in pickle.load(sys.stdin.buffer).values()])"
     stored = (format1.DIRECTORY / "results.pickle").read_bytes()
@@ -96,7 +86,7 @@ def test_a_format_1_pickle_of_results_opens_before_stateops_is_imported():
 
 def test_new_pickles_name_public_paths():
     results = format1.results()
-    data = pickle.dumps([format1.state(), results])
+    data = pickle.dumps([(format1.state(), format2.state()), results])
     strings = {x for _, x, _ in pickletools.genops(data) if isinstance(x, str)}
     assert {x for x in strings if x.startswith("stateops")} == {"stateops"}
     assert pickle.loads(data)[1] == results

@@ -37,6 +37,14 @@ def stacked(dtype, size, width):
     return so.KVCache.create(2, size, 1, width, dtype, layers=2)
 
 
+def paged(dtype, size, width):
+    return so.PagedKVCache.create(2, size, 1, width, dtype, page_size=T)
+
+
+def quantised(dtype, size, width):
+    return so.KVCache.create(2, size, 1, width, dtype, storage="int8")
+
+
 def variables(dtype, size, width):
     return so.Resources(
         {i: blank(dtype, T, width) for i in range(2)} | {"x": blank(dtype, size, width)}
@@ -144,10 +152,34 @@ TABLE = {
         lambda s, x, i: s.truncate(i), lambda n: [0, n + 1], lambda n: [-1], **CACHE
     ),
     "KVCache.copy_slot": writing(lambda s, x, i: s.copy_slot(i, 1), *SLOT, **CACHE),
+    "KVCache.reorder": writing(lambda s, x, i: s.reorder(jnp.stack([i, 0 * i])), *SLOT, **CACHE),
+    "KVCache.append, packed": writing(
+        lambda s, x, i: s.append(x[:, None], x[:, None], jnp.stack([i, T // 2])),
+        lambda n: [0, T // 2],
+        lambda n: [-1, T // 2 + 1],
+        **CACHE,
+    ),
+    "KVCache.attend, options": reading(
+        lambda s, x, i: s.attend(
+            x[:, None], 1, window=i, soft_cap=2, sinks=x[0, 0], bias=x[:, :1], mask=x[0, 0] > 0
+        ),
+        lambda n: [1, n + 1],
+        lambda n: [0],
+        **CACHE,
+    ),
+}
+TABLE |= {
+    f"Paged{name}": dataclasses.replace(row, state=paged)
+    for name, row in TABLE.items()
+    if row.state is cache and "nearly full" not in name
+}
+TABLE |= {
+    f"{name}, quantised": dataclasses.replace(TABLE[name], state=quantised)
+    for name in ("KVCache.append", "KVCache.attend", "KVCache.reorder")
 }
 # These take no arrays into a program, or are tested as the means of the properties below.
 NOT_OPERATIONS = """assert_in_place draw_sequence_slice explain forward_mode in_place jit
-which_implementation KVCache.create RingBuffer.create"""
+which_implementation KVCache.create PagedKVCache.create RingBuffer.create"""
 
 QUICK = ("sequence_slice", "at.swap", "RingBuffer.swap", "KVCache.append, stacked")
 rows = pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from stateops._core.indices import (
     in_range,
     static_size,
 )
-from stateops._core.tracing import broadcasting, detached, is_known
+from stateops._core.tracing import broadcasting, is_known
 from stateops._core.types import ArrayInput
 from stateops._display.summary import Displayed, Gauge, Summary, is_array, named_leaves, peek
 from stateops._ops.attention.case import Options

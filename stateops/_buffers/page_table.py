@@ -44,7 +44,9 @@ class PageTable(NamedTuple):
         keeps = partial & alone & ~(rivals & (slots > slots[:, None])).any(1)
         reuses = ((within > 0) & (keeps | ~partial)).astype(np.int32)
         wanted = split(within + n + (size - 1), size)[0] - reuses
-        left = self.free_count[layer] - jnp.where(slots < slots[:, None], wanted, 0).sum(1, np.int32)
+        left = self.free_count[layer] - jnp.where(slots < slots[:, None], wanted, 0).sum(
+            1, np.int32
+        )
         granted = jnp.clip(left, 0, wanted)
         copies = partial & ~keeps
         blocked = keeps & (rivals & copies & (granted == 0)).any(1)

@@ -20,6 +20,8 @@ from stateops._buffers.sequences import at_layer, by_layer, spec_of
 from stateops._core import bits
 from stateops._core.checks import Indices, Rule, Violation
 from stateops._core.indices import static_size
+from stateops._core.ordering import after
+from stateops._dispatch.target import target_of
 from stateops._display.summary import Gauge, Summary, peek
 from stateops._ops.copy_within import copy_within
 from stateops._ops.rows import copy_rows, placed_zeros, read_sharding, row_sharding
@@ -198,13 +200,19 @@ class PagedKVCache(Cache):
         if not k.size:
             return self, 0 * n
         size, (*_, heads, width) = self.page_size, self.stored.shape
+        # The new rows follow from the last layer's attention, whose reads must precede any write.
+        k, waiting = after(k, n, target_of(k).partitioned)
+        if jax.typeof(waiting) == jax.typeof(n):  # in `shard_map`, the table mustn't start to vary
+            n = waiting
         layer, lengths, plan = self._plan(n, layer, k.shape[-3])
         slots, entries = (np.arange(count, dtype=np.int32) for count in plan.pages.shape)
         if k.ndim == 4:
             starts = slots * k.shape[1]
 
         def interleave(*arrays: Array) -> Array:
-            padded = [jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])]) for x in arrays]
+            padded = [
+                jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])]) for x in arrays
+            ]
             rows = jnp.stack([x.reshape(-1, *x.shape[-2:]) for x in padded], 2)
             return rows.reshape(-1, heads, width)
 
@@ -212,7 +220,8 @@ class PagedKVCache(Cache):
             return (layer * self.pages + page) * size
 
         (entry, within), targets = split(lengths, size), first_row(plan.pages)
-        shared = jnp.where(plan.copied, within, 0), first_row(plan.last), targets[:, 0]
+        copied = jnp.where(plan.copied & (waiting > 0), within, 0)
+        shared = copied, first_row(plan.last), targets[:, 0]
         pool = jax.tree.map(lambda x: copy_within(x, *shared, size), self._flat(2))
         span = within[:, None], (within + plan.fits)[:, None]
         low, high = (jnp.clip(i * size, *span) for i in (entries, entries + 1))
@@ -270,13 +279,18 @@ class PagedKVCache(Cache):
         used = int(np.count_nonzero(references))
         gauges = [*map(listed, summary.gauges, table, lengths)]
         gauges.insert(0, Gauge("pages in use (* shared)", used, self.pages))
-        return dataclasses.replace(summary, facts=facts | {"free_pages": self.pages - used}, gauges=gauges)
+        return dataclasses.replace(
+            summary, facts=facts | {"free_pages": self.pages - used}, gauges=gauges
+        )
 
 
 def _overflows(
     xp: ModuleType, capacity: int, lengths: Indices, n: Indices, fits: Indices
 ) -> Iterator[Violation]:
-    details, fix = {"length": lengths, "n": n}, 'or pass mode="drop" to count such rows in `dropped`'
+    details, fix = (
+        {"length": lengths, "n": n},
+        'or pass mode="drop" to count such rows in `dropped`',
+    )
     yield Violation(
         n > capacity - lengths,
         "Slot {i} of the PagedKVCache holds {length} rows and has no room for {n} more. Reset or "

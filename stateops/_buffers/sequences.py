@@ -146,17 +146,20 @@ def room(cache: Rows, n: Array, layer: Array | None, most: int) -> tuple[Array, 
 
 @functools.partial(jax.jit, static_argnames="checked")
 @broadcasting()
-def append(
-    cache: Cache, k: Array, v: Array, n: Array, layer: Array | None, checked: bool
-) -> Cache:
+def append(cache: Cache, k: Array, v: Array, n: Array, layer: Array | None, checked: bool) -> Cache:
     """Adds `n[i]` rows to slot `i`. With `checked`, `checkify` reports those that don't fit."""
     n, starts = _runs(cache, k, n, layer)
     written, fits = cache._write(_by_head(k, cache), _by_head(v, cache), starts, n, layer)
     if checked:
         _, n, fits = check(cache._room_rule(), at_layer(cache, cache.lengths, layer), n, fits)
-    lengths, dropped, is_layer = *map(by_layer, (cache.lengths, cache.dropped)), _is_layer(cache, layer)
+    lengths, dropped, is_layer = (
+        *map(by_layer, (cache.lengths, cache.dropped)),
+        _is_layer(cache, layer),
+    )
     lengths += jnp.where(is_layer, fits[:, None], 0)
-    dropped += jnp.minimum(jnp.where(is_layer, (n - fits)[:, None], 0), MAX_INDEX - lengths - dropped)
+    dropped += jnp.minimum(
+        jnp.where(is_layer, (n - fits)[:, None], 0), MAX_INDEX - lengths - dropped
+    )
     return _with_counts(written, lengths, dropped)
 
 
@@ -181,7 +184,9 @@ def attend(
     """Attention for `n[i]` queries of each slot. `given` has the options that are arrays."""
     if not q.size:
         return jnp.zeros_like(q, shape=(*q.shape[:-1], cache.value_dim))
-    scale, window, sinks, bias, visible = map(given.get, ("scale", "window", "sinks", "bias", "mask"))
+    scale, window, sinks, bias, visible = map(
+        given.get, ("scale", "window", "sinks", "bias", "mask")
+    )
     x = Operands(
         q=_by_head(q, cache),
         **cache._operands(),

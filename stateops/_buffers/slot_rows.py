@@ -10,12 +10,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from stateops._core import bits
-from stateops._core.indices import MAX_INDEX
-from stateops._core.tracing import mesh_of, vary_like
-from stateops._dispatch.target import Target, target_of
+from stateops._core.tracing import mesh_of
 from stateops._ops.copy_within import copy_within, in_chunks
 from stateops._ops.ragged_copy.api import sequence_slice
 

@@ -6,6 +6,7 @@ from jax import Array, lax
 
 from stateops._core import compat
 from stateops._core.arrays import is_key
+from stateops._core.tracing import vary_like
 from stateops._core.types import Tree
 
 
@@ -21,6 +22,14 @@ def opaque_false(x: Array) -> Array:
     return (value < 0.25) & (value > 0.5)
 
 
+def after(x: Array, n: Array, partitioned: bool) -> tuple[Array, Array]:
+    """`x` and the integers `n`, which XLA then takes to depend on `x`."""
+    x, n = lax.optimization_barrier((x, n))
+    if compat.CPU_KEEPS_BARRIERS or partitioned:  # where one element would take a collective
+        return x, n
+    return x, jnp.where(opaque_false(x.ravel()[0]), 0, n)
+
+
 def finished(values: Tree) -> Tree:
     """`values`, which XLA computes once and doesn't repeat inside what uses them.
 
@@ -33,4 +42,6 @@ def finished(values: Tree) -> Tree:
         never = opaque_false(jax.tree.leaves(values)[0].ravel()[0])
         return lax.cond(never, lambda: jax.tree.map(jnp.zeros_like, values), lambda: values)
 
+    leaves = jax.tree.leaves(values)
+    values = jax.tree.map(lambda x: vary_like(x, *leaves), values)
     return lax.platform_dependent(values, cpu=in_a_branch, default=lax.optimization_barrier)

@@ -193,7 +193,10 @@ def _bar(gauge: Gauge) -> list[str]:
         _cell("", "vertical-align:middle", bar),
         _cell(f"{gauge.held:,} of {gauge.capacity:,}"),
         _cell(f"{gauge.dropped:,} dropped" if gauge.dropped else "", f"color:{RED}"),
-        *([_cell(f"pages {', '.join(_first(list(gauge.pages), _IN_A_TABLE))}")] * bool(gauge.pages)),
+        *(
+            [_cell(f"pages {', '.join(_first(list(gauge.pages), _IN_A_TABLE))}")]
+            * bool(gauge.pages)
+        ),
     ]
 
 

@@ -204,7 +204,9 @@ class _Program:
         costs += [x for x in writes if self._tracker.rewrites_old_rows(x, held)]
         extra = _bytes(costs)
         # A part that is cut out to be written to grows with the leaf, however small its share.
-        cut_out = any(w.shape.size < old.shape.size and follow.writes_onto(w, old, held) for w in writes)
+        cut_out = any(
+            w.shape.size < old.shape.size and follow.writes_onto(w, old, held) for w in writes
+        )
         if 2 * extra > old.shape.nbytes or (cut_out and extra >= max(self._min_bytes, 1)):
             cause = causes.RETURNED if returned else diagnose.moved(self._tracker, path, costs, old)
             return Finding(cause, costs)

@@ -213,7 +213,9 @@ def _through_views(
         visible = cache.mask(length, n, layer=layer)
         held, stop = visible[:, 0].any(-1), visible.sum(-1, np.int32, keepdims=True)
         visible &= r >= stop - (call.window or cache.capacity)
-    k, v, visible, real, held = (x.reshape(*batch, *x.shape[1:]) for x in (k, v, visible, real, held))
+    k, v, visible, real, held = (
+        x.reshape(*batch, *x.shape[1:]) for x in (k, v, visible, real, held)
+    )
     y = _masked(call, q, k.astype(q.dtype), v.astype(q.dtype), _both(visible, mask), bias)
     otherwise = jnp.where(real, np.nan, 0).astype(y.dtype)
     return jnp.where(held[..., None, None], y, otherwise[..., None, None])

@@ -94,7 +94,9 @@ class CachedAttention(nnx.MultiHeadAttention):
         rest = out_features, num_kv_heads, in_kv_features
         super().__init__(num_heads, in_features, qkv_features, *rest, decode=decode, **options)
         if value_dim not in (None, kv[1]):
-            wide = nnx.MultiHeadAttention(num_heads, in_features, q[0] * value_dim, *rest, **options)
+            wide = nnx.MultiHeadAttention(
+                num_heads, in_features, q[0] * value_dim, *rest, **options
+            )
             self.value, self.out = wide.value, wide.out
         del self.cached_key, self.cached_value, self.cache_index
         self.rotary, self.capacity, self.causal = rotary, capacity, causal

@@ -43,7 +43,8 @@ struct Operands {
       if (dims[axis] > 1) offset += rest % output[axis] * stride;
     }
     valid &= buffer->element_type() == type && size == dims.back();
-    if (valid) data = reinterpret_cast<const T*>(static_cast<char*>(buffer->untyped_data()) + offset);
+    if (valid)
+      data = reinterpret_cast<const T*>(static_cast<char*>(buffer->untyped_data()) + offset);
   }
 };
 
@@ -51,9 +52,9 @@ Error Run(ffi::ThreadPool pool, ffi::Span<const int64_t> sizes, int64_t format, 
           bool packed, bool causal, float soft_cap, ffi::RemainingArgs args,
           ffi::Result<ffi::Buffer<ffi::F32>> out) {
   Attention a{};
-  int64_t* const fields[] = {&a.slots,      &a.tokens,      &a.q_heads, &a.heads,    &a.head_dim,
-                             &a.value_dim,  &a.layers,      &a.capacity, &a.bias_slots,
-                             &a.bias_heads, &a.bias_tokens, &a.pages,   &a.page_size};
+  int64_t* const fields[] = {&a.slots,       &a.tokens, &a.q_heads,  &a.heads,      &a.head_dim,
+                             &a.value_dim,   &a.layers, &a.capacity, &a.bias_slots, &a.bias_heads,
+                             &a.bias_tokens, &a.pages,  &a.page_size};
   const bool paged = sizes.size() == std::size(fields);
   const auto output = out->dimensions();
   if ((!paged && sizes.size() != std::size(fields) - 2) || format < 0 || format > 5 ||

@@ -47,11 +47,11 @@ struct Attention {
 struct Tile {
   const Attention* call;
   int64_t slot, layer, head, heads;
-  int64_t token, tokens;   // among all the tokens of `q`
-  int64_t position;        // of the first token, if the call is causal
-  int64_t window;          // the most rows that a token sees
-  int64_t begin, end;      // the rows that any of them sees
-  int64_t task, tasks;     // those that share these rows
+  int64_t token, tokens;  // among all the tokens of `q`
+  int64_t position;       // of the first token, if the call is causal
+  int64_t window;         // the most rows that a token sees
+  int64_t begin, end;     // the rows that any of them sees
+  int64_t task, tasks;    // those that share these rows
   int64_t queries() const { return tokens * call->group(); }  // for each head
   int64_t Token(int64_t query) const { return token + query / call->group(); }
   int64_t Head(int64_t h, int64_t query) const {

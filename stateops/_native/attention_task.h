@@ -74,7 +74,8 @@ using Weights = float[kBlockRows];
 
 // Adds the products of `kVectors` of each query with those of the four keys from `r`.
 template <Format kFormat, int kQueries, int kVectors>
-inline void AddProducts(const Block& block, int64_t r, int64_t d, const float* q, V (&sums)[kQueries][4]) {
+inline void AddProducts(const Block& block, int64_t r, int64_t d, const float* q,
+                        V (&sums)[kQueries][4]) {
   for (int i = 0; i < 4; ++i) {
     block.next_k.Fetch<kVectors * kLanes * ItemBytes(kFormat)>(r + i, d * ItemBytes(kFormat));
   }
@@ -215,7 +216,8 @@ void AddBlock(const Tile& tile, Task& task, const Block& block, const float* q, 
 // A block of rows that don't end with a whole vector, copied and padded with zeros.
 struct Padded {
   int64_t bytes, padded_bytes;
-  std::vector<char> memory = std::vector<char>(bytes < padded_bytes ? kBlockRows * padded_bytes : 0);
+  std::vector<char> memory =
+      std::vector<char>(bytes < padded_bytes ? kBlockRows * padded_bytes : 0);
   int64_t index[kBlockRows] = {};
 
   Rows Of(Rows rows) {

@@ -8,7 +8,12 @@ import jax
 
 PATH = Path(__file__).with_name("libstateops.so")
 # Each is both a symbol of the library and the target of a custom call.
-TARGETS = ("stateops_ragged_copy", "stateops_ragged_zero", "stateops_ragged_sum", "stateops_attention")
+TARGETS = (
+    "stateops_ragged_copy",
+    "stateops_ragged_zero",
+    "stateops_ragged_sum",
+    "stateops_attention",
+)
 # The dtypes whose sizes the library knows. A later jax may have more.
 DTYPES = frozenset(
     [

@@ -1,5 +1,6 @@
 // Compiles the header that `STATEOPS_FOR_EACH_ISA` names once for each instruction set, each time
-// in a namespace with that set's vectors: `V` of floats, `I` of integers and `H` of 16-bit patterns.
+// in a namespace with that set's vectors: `V` of floats, `I` of integers and `H` of 16-bit
+// patterns.
 
 #include "cpu.h"
 #include "floats.h"

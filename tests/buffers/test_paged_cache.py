@@ -77,7 +77,9 @@ def check(cache, layers):
         for i in range(SLOTS):
             assert k[i, j].tolist() == model.rows(i) + [0] * (CAPACITY - model.lengths[i])
         for name in ("lengths", "dropped"):
-            assert np.array(getattr(cache, name)).reshape(SLOTS, -1)[:, j].tolist() == getattr(model, name)
+            assert np.array(getattr(cache, name)).reshape(SLOTS, -1)[:, j].tolist() == getattr(
+                model, name
+            )
         if isinstance(cache, so.PagedKVCache):
             pool = cache.references, cache.free, cache.free_count
             references, free, (count,) = (np.array(x).reshape(len(layers), -1)[j] for x in pool)
@@ -118,7 +120,9 @@ def test_random_histories(pages, layers, compiles):
             x = np.repeat(x[..., None, None], 2, -1)
             caches, outs = zip(*(append(cache, x, n, layer) for cache in caches), strict=True)
             np.testing.assert_allclose(outs[0], outs[-1], rtol=1e-5)
-            exhausted += np.any(np.array(caches[0].dropped) * (np.array(caches[0].lengths) < CAPACITY))
+            exhausted += np.any(
+                np.array(caches[0].dropped) * (np.array(caches[0].lengths) < CAPACITY)
+            )
         for cache in caches:
             check(cache, models)
         assert caches[0].free_pages == min(x.pages - len(x.references()) for x in models)
@@ -142,12 +146,14 @@ def test_every_method_is_in_place_however_large_the_tables(kind, dtype, storage,
     def step(cache, x, n, done):
         def layer(carry, i):
             cache, x = carry
-            where = {"layer": i} if layers else {}
+            where = {"layer": i % 2} if layers else {}
             cache = cache.append(x, x, n, **where)
             return (cache, cache.attend(x, n, window=99, **where)), None
 
         carry = cache.reset(done).reorder(n), x
-        return (lax.scan(layer, carry, jnp.arange(2)) if layers else layer(carry, None))[0]
+        return (lax.scan(layer, carry, jnp.arange(4), unroll=2) if layers else layer(carry, None))[
+            0
+        ]
 
     create = functools.partial(kind.create, 16, 1 << 15, 2, 64, dtype)
     cache = jax.eval_shape(lambda: create(storage=storage, layers=layers))
@@ -161,12 +167,18 @@ def test_every_method_is_in_place_however_large_the_tables(kind, dtype, storage,
 @pytest.mark.parametrize("kind", [so.PagedKVCache, so.KVCache])
 def test_rows_move_bit_for_bit(kind, dtype):
     k = noise((2, 8, 2, 8), dtype)
-    run = jax.jit(lambda cache, k: cache.append(k, k, [7, 3]).reorder([1, 0]).copy_slot(1, 0).append(k, k).v)
-    assert_bits(np.array(run(kind.create(2, 16, 2, 8, dtype), k))[0, :15], np.concatenate([k[0, :7], k[0]]))
+    run = jax.jit(
+        lambda cache, k: cache.append(k, k, [7, 3]).reorder([1, 0]).copy_slot(1, 0).append(k, k).v
+    )
+    assert_bits(
+        np.array(run(kind.create(2, 16, 2, 8, dtype), k))[0, :15], np.concatenate([k[0, :7], k[0]])
+    )
 
 
 def beams(cache, x, parents):
-    cache = cache.append(x, 2 * x, np.array([3, 1, 2, 0])).reorder(parents).append(x[:, :1], x[:, 1:2])
+    cache = (
+        cache.append(x, 2 * x, np.array([3, 1, 2, 0])).reorder(parents).append(x[:, :1], x[:, 1:2])
+    )
     return jnp.sin(cache.attend(x[:, 2:])).sum() + jnp.sin(cache.k).sum(), cache
 
 
@@ -193,7 +205,8 @@ def test_gradients_through_shared_pages_and_sharded_heads(paged, how):
     create = functools.partial(so.PagedKVCache.create, page_size=2) if paged else so.KVCache.create
 
     def local(x, parents):
-        return lax.psum(beams(create(4, 6, 2, 8), x, parents)[0], "x")
+        total, cache = beams(create(4, 6, 2, 8), x, parents)
+        return lax.psum(total, "x") + 0 * cache.lengths.sum()  # which must not vary
 
     def loss(x, parents, cache):
         if how == "shard_map":
@@ -218,7 +231,11 @@ def test_sharded_heads_need_no_collective(explicit):
 
     with jax.set_mesh(mesh_of((2,), explicit=explicit)):
         cache = so.PagedKVCache.create(4, 4096, 4, 32, sharding=jax.P(None, "x"))
-        args = cache, jax.device_put(jnp.ones((4, 1, 4, 32)), jax.P(None, None, "x")), np.ones(4, "i")
+        args = (
+            cache,
+            jax.device_put(jnp.ones((4, 1, 4, 32)), jax.P(None, None, "x")),
+            np.ones(4, "i"),
+        )
         so.assert_in_place(step := so.jit(step), *args)
         assert not re.findall(r" all-\w+|collective-", step.lower(*args).compile().as_text())
 
@@ -242,7 +259,9 @@ def test_bad_traced_indices_touch_nothing():
     @jax.jit
     def run(cache, bad):
         cache = cache.append(k, k, layer=bad).append(k, k, -abs(bad), layer=0).reset(bad)
-        return cache.copy_slot(bad, True).reorder(jnp.full(3, bad)).append(k[:, :0], k[:, :0], layer=0)
+        return (
+            cache.copy_slot(bad, True).reorder(jnp.full(3, bad)).append(k[:, :0], k[:, :0], layer=0)
+        )
 
     for bad in (-1, 3, 2**30):
         jax.tree.map(assert_bits, run(cache, bad), cache)

@@ -21,5 +21,5 @@ def test_smollm2_gives_the_greedy_tokens_of_transformers():
     cache = model.empty_cache(4, 256, pages=14)  # so that some chats wait for pages
     found = {r.number: r.generated for r in serving.serve(model, params, cache, requests, chunk=16)}
     assert [found[i] for i in range(len(cases))] == [case["tokens"] for case in cases]
-    n = np.ones(5, np.int32)
-    so.assert_in_place(serving.step, model.empty_cache(4, 2048), model, params, n, n, n)
+    args = model, params["layers"][0], 0, np.zeros((8, model.hidden_size), "f"), np.ones(5, "i")
+    so.assert_in_place(chat.layer, model.empty_cache(4, 2048), *args)

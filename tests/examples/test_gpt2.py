@@ -103,4 +103,4 @@ def test_distilgpt2_gives_the_greedy_tokens_of_transformers():
     assert [prompt for prompt, _ in requests] == [case["prompt"] for case in cases]
     assert served(model, params, requests, 4, 128, chunk=16)[0] == [x["tokens"] for x in cases]
     n = np.ones(5, np.int32)
-    so.assert_in_place(serving.step, model.empty_cache(4, 128), model, params, n, n, n)
+    so.assert_in_place(model.step, model.empty_cache(4, 128), params, n, n, n)

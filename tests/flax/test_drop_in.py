@@ -63,11 +63,15 @@ def test_linen_gives_flax_s_parameters_and_results(options):
         state = own | {"cache": decoder.init({"params": KEY} | rngs, X)["cache"]}
         for t in range(3):
             x, mask = X[:, t, None], np.array([1, 0, 1, 1]).reshape(1, 1, 1, 4)
-            y, new = decoder.apply(state, inputs_q=x, inputs_k=x, mask=mask, rngs=rngs, mutable="cache")
+            y, new = decoder.apply(
+                state, inputs_q=x, inputs_k=x, mask=mask, rngs=rngs, mutable="cache"
+            )
             state, results = state | new, [*results, y]
         return results
 
-    assert_close(*(jax.jit(run, static_argnums=0)(x) for x in (CachedAttention, nn.MultiHeadAttention)))
+    assert_close(
+        *(jax.jit(run, static_argnums=0)(x) for x in (CachedAttention, nn.MultiHeadAttention))
+    )
 
 
 def test_linen_sows_the_weights():
@@ -100,7 +104,10 @@ def test_an_nnx_layer_without_the_newer_attributes_still_runs():
     import stateops.nnx
 
     layer = stateops.nnx.CachedAttention(2, 8, rngs=nnx.Rngs(0))
-    expected, format_1 = layer(X), ("query", "key", "value", "out", "rotary", "decode", "capacity", "kv")
+    expected, format_1 = (
+        layer(X),
+        ("query", "key", "value", "out", "rotary", "decode", "capacity", "kv"),
+    )
     for name in [x for x in vars(layer) if not x.startswith("_") and x not in format_1]:
         delattr(layer, name)
     assert b"stateops.nnx" in pickle.dumps(type(layer))

@@ -6,42 +6,13 @@
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
-#include <functional>
 #include <limits>
-#include <random>
 
 #include "ragged_copy.h"
+#include "random_pool.h"
 
 namespace stateops {
 namespace {
-
-std::mt19937_64 generator;
-
-int64_t Below(int64_t stop) { return generator() % stop; }
-int64_t OneOf(std::initializer_list<int64_t> values) {
-  return values.begin()[Below(values.size())];
-}
-
-// If `busy`, it starts no helper until the kernel has returned.
-struct Pool {
-  int64_t threads = OneOf({0, 1, 2, 3, 8});
-  bool busy = Below(4) == 0;
-  std::vector<std::thread> started;
-  std::vector<std::function<void()>> waiting;
-
-  int64_t num_threads() const { return threads; }
-  void Schedule(std::function<void()> task) {
-    if (busy) return waiting.push_back(task);
-    started.emplace_back([task] {
-      std::fesetround(FE_UPWARD);  // the kernel must not let this reach a sum
-      task();
-    });
-  }
-  ~Pool() {
-    for (auto& task : waiting) task();
-    for (auto& thread : started) thread.join();
-  }
-};
 
 struct Case {
   int64_t width = OneOf({1, 2, 3, 16, 33, 128, 1000, 5000});
@@ -84,14 +55,6 @@ struct Case {
     }
   }
 };
-
-// Exactly `size` elements on the heap, where the address sanitizer guards both ends.
-template <typename T, typename F>
-std::vector<T> Filled(int64_t size, F make) {
-  std::vector<T> result(size);
-  for (T& x : result) x = static_cast<T>(make());
-  return result;
-}
 
 template <typename T>
 bool Same(const std::vector<T>& actual, const std::vector<T>& expected) {

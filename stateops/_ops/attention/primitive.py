@@ -60,7 +60,9 @@ def _batch(axis_data: Any, arrays: Sequence[Array], axes: Any, **params: Any) ->
         return attention_p.bind(*arrays, **params), None
     q = batching.bdim_at_front(arrays[0], axes[0], axis_data.size, axis_data.explicit_mesh_axis)
     pairs = zip(arrays[1:], axes[1:], strict=True)
-    rest = (jnp.expand_dims(a, 0) if axis is None else jnp.moveaxis(a, axis, 0) for a, axis in pairs)
+    rest = (
+        jnp.expand_dims(a, 0) if axis is None else jnp.moveaxis(a, axis, 0) for a, axis in pairs
+    )
     return attention_p.bind(q, *rest, **params), 0
 
 

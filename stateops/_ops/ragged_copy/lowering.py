@@ -5,8 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.sharding import NamedSharding
+from jax import Array
 
 from stateops._core import compat
 from stateops._core.primitives import lower_plain, with_result_shardings

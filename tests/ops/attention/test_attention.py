@@ -53,7 +53,9 @@ def normal(seed, *shape):
 
 def fill(paged, value_dim, storage, k, v):
     cache = create(paged, SLOTS, CAPACITY, HEADS, HEAD_DIM, value_dim=value_dim, storage=storage)
-    return cache.append(k, v, LENGTHS // 3).append(*(later(x) for x in (k, v)), LENGTHS - LENGTHS // 3)
+    return cache.append(k, v, LENGTHS // 3).append(
+        *(later(x) for x in (k, v)), LENGTHS - LENGTHS // 3
+    )
 
 
 def later(x):
