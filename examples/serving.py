@@ -6,7 +6,7 @@ pieces of prompts. The beginning that all the prompts share is computed and stor
 
 import collections
 import dataclasses
-import os
+import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
@@ -65,6 +65,11 @@ def feed(
     return cache, dict(zip(slots, best.tolist(), strict=False))
 
 
+def common_start(prompts: list[list[int]]) -> list[int]:
+    columns = zip(*prompts, strict=False)
+    return [tokens[0] for tokens in itertools.takewhile(lambda x: len(set(x)) == 1, columns)]
+
+
 def serve(
     model: Model,
     params: Any,
@@ -80,7 +85,7 @@ def serve(
     if min(cache.slots - 1, chunk) < 1:
         raise ValueError(f"It needs 1 or more slots, and chunk is {chunk}, which must be too.")
     queue = collections.deque(Request(i, list(p), limit) for i, (p, limit) in enumerate(requests))
-    shared = Request(-1, os.path.commonprefix([r.prompt[:-1] for r in queue]), 0)
+    shared = Request(-1, common_start([r.prompt[:-1] for r in queue]), 0)
     size, spare = cache.page_size, int(cache.free_pages) - -(-len(shared.prompt) // cache.page_size)
 
     def pages(r: Request) -> int:  # the last token is never fed, so it needs no room

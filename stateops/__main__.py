@@ -15,6 +15,7 @@ from jax import Array
 
 import stateops as so
 from stateops._dispatch.target import target_of
+from stateops._ops.attention.registry import BACKENDS as ATTENTION
 from stateops._ops.ragged_copy.case import Case
 from stateops._ops.ragged_copy.pallas import PallasBackend
 from stateops._ops.ragged_copy.registry import BACKENDS
@@ -115,6 +116,27 @@ def _implementation(name: str) -> str:
     return f"{how}, for rows of {', '.join(served)}"
 
 
+def _attention(name: str) -> str | None:
+    """Checks the last query of each of two slots, in both caches."""
+    k, v, q = (_numbers((2, 40, 2, 64), np.float32, seed) / 32 for seed in range(3))
+    lengths = np.array([40, 9])
+    weights = np.exp(np.einsum("shd,srhd->shr", q[:, 0], k) / 8) * (
+        np.arange(40) < lengths[:, None, None]
+    )
+    expected = np.einsum("shr,srhd->shd", weights / weights.sum(-1, keepdims=True), v)
+    for kind in (so.KVCache, so.PagedKVCache):
+        cache = kind.create(2, 48, 2, 64).append(k, v, lengths)
+        try:
+            result = cache.attend(q[:, :1], implementation=name)
+        except ValueError as error:
+            if "can't use implementation" not in str(error):
+                raise
+            return f"not usable: {str(error).partition(': ')[2]}"
+        if not np.allclose(result[:, 0], expected, atol=1e-5):
+            raise AssertionError(f"the result for a {kind.__name__} differs from NumPy's")
+    return None
+
+
 def _seconds(write: Callable[[Array], Array], buffer: Array, calls: int = 10) -> float:
     """The best time of a call. Calls are queued together, so that dispatch overlaps the work."""
     times = []
@@ -147,6 +169,8 @@ def _checks() -> Iterator[tuple[str, Callable[[], str | None]]]:
         yield operator.__name__[1:], operator
     for name in BACKENDS.names:
         yield f'sequence_slice "{name}"', functools.partial(_implementation, name)
+    for name in ATTENTION.names:
+        yield f'attend "{name}"', functools.partial(_attention, name)
     yield "donation", _donation
     yield "speed", _speed
 

@@ -7,11 +7,12 @@ from stateops import __main__ as command
 from stateops._ops.ragged_copy import scatter
 
 
+@pytest.mark.slow
 def test_a_sound_installation_passes(capsys):
     assert command.main() == 0
     printed = capsys.readouterr().out
     assert jax.__version__ in printed and "GB/s" in printed
-    assert printed.count("sequence_slice") == 7
+    assert printed.count("sequence_slice") == 7 and printed.count("attend") == 3
 
 
 @pytest.mark.parametrize(("broken", "part"), [("copy", "result"), ("add", "source's gradient")])

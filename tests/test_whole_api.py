@@ -195,7 +195,7 @@ def types(row, dtype="float32", size=16, width=8):
 
 def test_the_table_covers_every_public_operation():
     names = {x for x in so.__all__ if inspect.isfunction(getattr(so, x))} - {"at"}
-    for cls in (so.KVCache, so.RingBuffer, type(so.at(0))):
+    for cls in (so.KVCache, so.PagedKVCache, so.RingBuffer, type(so.at(0))):
         prefix = cls.__name__ if cls.__name__ != "At" else "at"
         names |= {
             f"{prefix}.{x}" for x, _ in inspect.getmembers(cls, inspect.isroutine) if x[0] != "_"

@@ -315,8 +315,9 @@ class Cache(sequences.Rows, Displayed):
             return self._read_n(n, rows.shape[1])
         if n is None:
             raise ValueError(
-                f"Rows of {describe(rows)} are packed, and need n, the count for each slot. Padded "
-                f"rows are [slots={self.slots}, T, heads={rows.shape[1]}, head_dim={rows.shape[2]}]."
+                f"Rows of {describe(rows)} are packed, and need n, a count for each slot. Padded "
+                f"ones are [slots={self.slots}, T, heads={rows.shape[1]}, "
+                f"head_dim={rows.shape[2]}]."
             )
         n = bounded_integers(n, "n", (self.slots,), len(rows), f"{len(rows)} rows are given")
         return check(Rule(_too_many, (self.slots, len(rows))), n)[0]

@@ -14,7 +14,7 @@ from stateops._buffers import slot_rows
 from stateops._core.ordering import finished
 
 _CLIP: dict[str, Any] = {"mode": "clip", "wrap_negative_indices": False}
-_DROP = _CLIP | {"mode": "drop"}
+_DROP: dict[str, Any] = _CLIP | {"mode": "drop"}
 
 
 class Plan(NamedTuple):
@@ -53,7 +53,7 @@ class PageTable(NamedTuple):
         fits = jnp.where(blocked, 0, jnp.clip((granted + reuses) * size - within, 0, n))
 
         entries = min((most + 2 * size - 2) // size, self.table.shape[2])
-        number = np.arange(entries, dtype=np.int32) - reuses[:, None]
+        number = jnp.arange(entries, dtype=np.int32) - reuses[:, None]
         new = (number >= 0) & (number < granted[:, None])
         taken = self.free.at[layer, left[:, None] - 1 - number].get(**_CLIP)
         pages = jnp.minimum(jnp.where(new, taken, last[:, None]), self.free.shape[1] - 1)
@@ -61,8 +61,8 @@ class PageTable(NamedTuple):
 
     def allocate(self, layer: Array, entry: Array, plan: Plan) -> "PageTable":
         """Carries out `plan`, whose first page is each slot's `entry`."""
-        slots, entries = (np.arange(n, dtype=np.int32) for n in plan.pages.shape)
-        entries = jnp.where(plan.new, entry[:, None] + entries, self.table.shape[2])
+        slots, later = (np.arange(n, dtype=np.int32) for n in plan.pages.shape)
+        entries = jnp.where(plan.new, entry[:, None] + later, self.table.shape[2])
         pages = jnp.column_stack([plan.pages, plan.last])
         changes = jnp.column_stack([plan.new.astype(np.int32), -plan.copied.astype(np.int32)])
         return self._replace(

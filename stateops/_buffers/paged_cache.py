@@ -172,9 +172,9 @@ class PagedKVCache(Cache):
 
     def _page_table(self) -> PageTable:
         layers = self.layers or 1
-        pool = (x.reshape(layers, -1) for x in (self.references, self.free))
+        references, free = (x.reshape(layers, -1) for x in (self.references, self.free))
         table = self.table.reshape(self.slots, layers, -1)
-        return PageTable(table, *pool, self.free_count.reshape(layers))
+        return PageTable(table, references, free, self.free_count.reshape(layers))
 
     def _with(self, pages: PageTable) -> Self:
         fields = {name: x.reshape(getattr(self, name).shape) for name, x in pages._asdict().items()}
@@ -207,7 +207,7 @@ class PagedKVCache(Cache):
         layer, lengths, plan = self._plan(n, layer, k.shape[-3])
         slots, entries = (np.arange(count, dtype=np.int32) for count in plan.pages.shape)
         if k.ndim == 4:
-            starts = slots * k.shape[1]
+            starts = jnp.asarray(slots * k.shape[1])
 
         def interleave(*arrays: Array) -> Array:
             padded = [
@@ -310,7 +310,7 @@ def _shardings(sharding: Any, stacked: int, heads: int) -> tuple[Any, Any]:
     if sharding is None:
         return None, None
     sharding = read_sharding(sharding)
-    slots, axes, *rest = *sharding.spec, None, None
+    slots, axes, *rest = [*tuple(sharding.spec), None, None]
     if slots or any(rest):
         raise ValueError(
             f"sharding is {sharding.spec}, but all the slots share one pool, so only the heads can "

@@ -244,7 +244,7 @@ def copy_slot(cache: Cache, source: Array, to: Array) -> Cache:
 @jax.jit
 def reorder(cache: Cache, parents: Array) -> Cache:
     """Gives slot `i` the sequence in slot `parents[i]`."""
-    return _inherit(cache, replicated(parents), _per_slot(np.True_, cache))
+    return _inherit(cache, replicated(parents), _per_slot(jnp.array(True), cache))
 
 
 @broadcasting()

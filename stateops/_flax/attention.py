@@ -49,7 +49,7 @@ class Call:
         fn: Callable[..., Array],
         needs: dict[str, bool],
     ) -> "Call":
-        """The call of `layer` that is `given` the first six fields. `crosses` if it has `inputs_k`."""
+        """A call of `layer`, `given` the first six fields. It `crosses` if it has `inputs_k`."""
         n, n_kv, mask, bias, sinks, positions = given
         causal = (decode or not crosses) if causal is None else causal
         if n_kv is not None and (not crosses or (decode and causal)):
@@ -203,11 +203,11 @@ def _through_views(
     call: Call, cache: Cache, q: Array, n: Array, layer: Any, mask: Any, bias: Any
 ) -> Array:
     """Attention by `call.fn`, which is given a copy of the whole cache."""
-    (*batch, length, _, _), r = q.shape, np.arange(cache.capacity, dtype=np.int32)
+    (*batch, length, _, _), r = q.shape, jnp.arange(cache.capacity, dtype=np.int32)
     k, v, lengths, dropped = (
         _of_layer(cache, x, layer) for x in (cache.k, cache.v, cache.lengths, cache.dropped)
     )
-    real = np.arange(length, dtype=np.int32) < n[:, None]
+    real = jnp.arange(length, dtype=np.int32) < n[:, None]
     visible, held = (r < lengths[:, None])[:, None, None], real & (dropped == 0)[:, None]
     if call.causal:
         visible = cache.mask(length, n, layer=layer)

@@ -13,7 +13,8 @@ from stateops._buffers.paged_cache import PagedKVCache
 def create(*sizes: Any, pages: Any = None, page_size: Any = None, **options: Any) -> Any:
     """A `KVCache` or, with either option for pages, a `PagedKVCache`."""
     paging = {k: v for k, v in {"pages": pages, "page_size": page_size}.items() if v is not None}
-    return (PagedKVCache if paging else KVCache).create(*sizes, **paging, **options)
+    kind: Any = PagedKVCache if paging else KVCache
+    return kind.create(*sizes, **paging, **options)
 
 
 def map_cache(fun: Callable[[Any], Any], x: Any) -> Any:

@@ -117,7 +117,7 @@ class CachedAttention(nn.Module):
         Args:
             x: `[batch..., length, features]`. With `decode` it may be packed, `[tokens, features]`.
             n: The number of real tokens in each row, or in all; the rest is padding, which attends
-                to nothing. `None` means `length`. An array of floats here is `inputs_k`, as in Flax.
+                to nothing. `None` means `length`. Floats here are `inputs_k`, as in Flax.
             inputs_v: As in Flax.
             mask: Hides more, as in Flax: `[batch..., 1 or heads, length, keys]`. With `decode`,
                 `keys` is the capacity.
@@ -171,8 +171,8 @@ class CachedAttention(nn.Module):
         """
         x, n, inputs_k, inputs_v = attention.read_inputs(x, n, None, inputs_k, inputs_v)
         call = self._call((n, n_kv, mask, bias, sinks, None), inputs_k, True, deterministic)
-        qkv = self._project(x, inputs_k, inputs_v, not call.causal)
-        cache, y = attention.cached(call, cache, *qkv, layer)
+        q, k, v = self._project(x, inputs_k, inputs_v, not call.causal)
+        cache, y = attention.cached(call, cache, q, k, v, layer)
         return cache, self._out(y, x)
 
     @nn.nowrap
@@ -213,7 +213,7 @@ class CachedAttention(nn.Module):
         features = self.qkv_features or x.shape[-1]
         q_shape, kv = attention.head_shapes(self.num_heads, self.num_kv_heads, features)
         options = {"kernel_init": self.kernel_init, "bias_init": self.bias_init}
-        dense = functools.partial(self._dense, "qkv", **options)
+        dense: Any = functools.partial(self._dense, "qkv", **options)
 
         def norm(x: Array, name: str) -> Array:
             dtypes: Any = {"dtype": self.dtype, "param_dtype": self.param_dtype}

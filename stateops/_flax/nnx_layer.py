@@ -103,7 +103,7 @@ class CachedAttention(nnx.MultiHeadAttention):
         self.window, self.soft_cap, self.storage = window, soft_cap, storage
         self.kv: nnx.Cache[Any] | None = nnx.data(None)
 
-    def init_cache(
+    def init_cache(  # type: ignore[override]
         self,
         slots: int | Sequence[int] | None = None,
         capacity: Any = None,
@@ -118,9 +118,9 @@ class CachedAttention(nnx.MultiHeadAttention):
             dtype: The cache's. `None` means the layer's `dtype`, or else float32 or wider.
             **options: Those of `KVCache.create`. `pages` or `page_size` makes it a `PagedKVCache`.
         """
-        if isinstance(slots := options.pop("input_shape", slots), Sequence):
+        if isinstance(shape := options.pop("input_shape", slots), Sequence):
             dtype = capacity if dtype is None else dtype
-            slots, capacity = math.prod(slots[:-2]), slots[-2]
+            slots, capacity = math.prod(shape[:-2]), shape[-2]
         if capacity is None and (capacity := self.capacity) is None:
             raise ValueError("Give the layer or init_cache a capacity: the most tokens in a row.")
         dtype = dtype or self.key.dtype or jnp.promote_types(self.key.param_dtype, jnp.float32)
@@ -128,7 +128,7 @@ class CachedAttention(nnx.MultiHeadAttention):
         sizes = slots, capacity, *self.key.out_features, dtype
         self.kv = nnx.Cache(caches.create(*sizes, **options))
 
-    def set_view(
+    def set_view(  # type: ignore[override]
         self,
         decode: bool | None = None,
         batch_size: int | tuple[int, ...] | None = None,
@@ -153,7 +153,7 @@ class CachedAttention(nnx.MultiHeadAttention):
         if deterministic is not None:
             self.deterministic = deterministic
 
-    def __call__(
+    def __call__(  # type: ignore[override]
         self,
         x: Array | None = None,
         n: ArrayInput | None = None,

@@ -26,7 +26,7 @@ def in_chunks(x: Array) -> bool:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(4,))
 def copy_within(x: Array, n: Array, reads: Array, writes: Array, most: int) -> Array:
-    """Copies segments of at most `most` rows. A read and a write are disjoint, or start together."""
+    """Copies segments of up to `most` rows. A read and a write are disjoint or start together."""
     if x.ndim > 1 and x.shape[-1] == 1:  # XLA may copy to "transpose" that axis
         return copy_within(x.reshape(x.shape[:-1]), n, reads, writes, most).reshape(x.shape)
     size = most

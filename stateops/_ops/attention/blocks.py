@@ -1,4 +1,4 @@
-"""Attention in plain JAX, as a loop over blocks of rows, from the first that is seen to the last."""
+"""Attention in plain JAX, as a loop over blocks of rows, from the first seen to the last."""
 
 import functools
 from typing import Any
@@ -53,8 +53,8 @@ def _over_rows(case: Case, x: Operands, tiles: xla.Tiles) -> xla.Sums:
     zeros = jnp.zeros_like(q[..., :1])
     values = jnp.broadcast_to(zeros, (*q.shape[:-1], options.value_dim))
     empty = xla.Sums(zeros + jnp.finfo(q.dtype).min, zeros, values)
-    bounds = [jnp.asarray(i, np.int32) for i in (seen[0] // size, -(-seen[1] // size))]
-    by_blocks = functools.partial(lax.fori_loop, *bounds, add_block, empty)
+    low, high = (jnp.asarray(i, np.int32) for i in (seen[0] // size, -(-seen[1] // size)))
+    by_blocks = functools.partial(lax.fori_loop, low, high, add_block, empty)
     as_stored = x.table is None and x.k.shape[2] == capacity and x.k.dtype == q.dtype
     if case.target.partitioned or x.packed or not as_stored or 8 * group * tokens > head_dim:
         return by_blocks()

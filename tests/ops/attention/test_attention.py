@@ -28,7 +28,7 @@ def reference(q, k, v, lengths, n, causal=True, window=None, soft_cap=None, **ar
     shape = len(k), q.shape[-2], q.shape[-3], k.shape[1]
     bias, mask = (np.broadcast_to(arrays.get(*x), shape) for x in (("bias", 0), ("mask", True)))
     k, v = (np.repeat(np.asarray(x, float), q.shape[-2] // x.shape[2], 2) for x in (k, v))
-    for i, t in ((i, t) for i in range(len(k)) for t in range(n[i])):
+    for i, t in [(slot, t) for slot, count in enumerate(n) for t in range(count)]:
         token = sum(n[:i]) + t if packed else t
         at, stop = token if packed else (i, t), lengths[i] - (n[i] - 1 - t) * causal
         seen = slice(max(stop - (window or stop), 0), stop)
