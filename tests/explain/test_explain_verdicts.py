@@ -1,5 +1,7 @@
 """The verdicts are right both ways."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -217,3 +219,20 @@ def test_flaxs_own_cache_is_in_place_unless_scanned(scanned, verdict):
     report = so.explain(*decoding(Transformer(64, scanned, decode=True), 2, 512))
     assert [leaf.verdict for leaf in report.leaves if "cached" in leaf.path] == [verdict] * 2
     assert {leaf.verdict for leaf in report.leaves if "params" in leaf.path} == {"unchanged"}
+
+
+@pytest.mark.parametrize(
+    ("target", "ok"),
+    [("__gpu$xla.gpu.triton", False), ("mosaic_gpu_v2", False), ("__cublas$gemm", True)],
+)
+def test_a_copy_for_a_pallas_call_fails(monkeypatch, target, ok):
+    """No CPU compiles a GPU's call, so a callback is given its name. A library call computes."""
+
+    def step(buffer):
+        return jax.pure_callback(lambda x: x, BUFFER, buffer), None
+
+    def renamed(compiled, as_text=jax.stages.Compiled.as_text):
+        return re.sub(r'(?<=custom_call_target=")[^"]*', target, as_text(compiled))
+
+    monkeypatch.setattr(jax.stages.Compiled, "as_text", renamed)
+    assert so.explain(step, BUFFER).ok == ok
