@@ -1,4 +1,6 @@
+import collections
 import functools
+import random
 
 import jax
 import pytest
@@ -19,6 +21,18 @@ from fitted import IMPLEMENTATIONS, PALLAS, fitted, needs_native  # noqa: E402
 
 from stateops._dispatch.target import Target  # noqa: E402
 from stateops._native import library  # noqa: E402
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks all but a seeded sample of each sweep's cases as slow."""
+    sweeps = collections.defaultdict(list)
+    for item in items:
+        if (mark := item.get_closest_marker("sweep")) and not item.get_closest_marker("slow"):
+            sweeps[item.function, *mark.args].append(item)
+    for (_, kept), cases in sweeps.items():
+        for item in random.Random(0).sample(cases, len(cases))[kept:]:
+            item.add_marker("slow")
 
 
 @pytest.fixture(params=[False, True], ids=["x32", "x64"])

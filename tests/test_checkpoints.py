@@ -37,7 +37,8 @@ def data(x):
 def assert_same(actual, expected):
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for a, b in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
-        assert a.dtype == b.dtype
+        # By name, because JAX pickles a key with the generator of its own version.
+        assert str(a.dtype) == str(b.dtype)
         assert_bits(data(a), data(b))
 
 

@@ -51,6 +51,7 @@ def first_buffers():
 K = ROWS[0, :32].reshape(2, 1, 2, 8)
 
 
+@pytest.mark.slow
 def test_a_step_runs_in_place_in_a_process_without_stateops(tmp_path):
     leaves, tree = jax.tree.flatten(first_buffers())
 

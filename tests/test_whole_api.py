@@ -204,6 +204,7 @@ def test_the_table_covers_every_public_operation():
 
 
 @rows
+@pytest.mark.sweep(1)
 def test_it_is_in_place_for_every_dtype(row):
     for dtype in row.dtypes:
         report = so.explain(so.jit(row.call), *types(row, dtype, 2048, 64))
@@ -244,6 +245,7 @@ def on_floats(row, size=16, width=8):
 
 
 @rows
+@pytest.mark.sweep(1)
 def test_forward_mode_agrees_with_reverse_or_the_error_names_it(row):
     fun, floats = on_floats(row)
     rng = np.random.default_rng(0)
@@ -261,6 +263,7 @@ def test_forward_mode_agrees_with_reverse_or_the_error_names_it(row):
 
 
 @rows
+@pytest.mark.sweep(1)
 def test_memory_grows_no_faster_than_the_job(row):
     def memory(size, width):
         fun, floats = on_floats(row, size, width)

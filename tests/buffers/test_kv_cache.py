@@ -139,6 +139,7 @@ def test_rows_move_bit_for_bit(dtype):
     [lambda c: c.reset([0, 1]), lambda c: c.truncate(0), lambda c: c.copy_slot(2, [0, 1])],
     ids=["reset", "truncate", "copy_slot"],
 )
+@pytest.mark.sweep(1)
 def test_stale_nan_reaches_no_result_and_no_gradient(forget):
     x = normal(3, 2, 2, 4)
 
@@ -157,6 +158,7 @@ def test_stale_nan_reaches_no_result_and_no_gradient(forget):
 
 
 @pytest.mark.parametrize("layers", [None, 2])
+@pytest.mark.sweep(1)
 def test_derivatives_of_a_decoding_scan_match_causal_attention(layers):
     where = {"layer": 1} if layers else {}
 
@@ -213,6 +215,7 @@ def test_vmap_and_x64(x64):
     "dtype, layers",
     [("float32", None), ("float32", 2), ("bfloat16", None), ("bfloat16", 2), ("float8_e5m2", 2)],
 )
+@pytest.mark.sweep(2)
 def test_a_serving_step_is_in_place_with_no_large_temporary(dtype, layers):
     def step(cache, x, n, done):
         def layer(carry, i):

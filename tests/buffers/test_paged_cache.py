@@ -91,6 +91,7 @@ def check(cache, layers):
 
 
 @pytest.mark.parametrize(("pages", "layers"), [(7, 2), (None, None)])
+@pytest.mark.sweep(1)
 def test_random_histories(pages, layers, compiles):
     rng, sizes = np.random.default_rng(0), (SLOTS, CAPACITY, 1, 2)
     caches = [so.PagedKVCache.create(*sizes, pages=pages, page_size=SIZE, layers=layers)]
@@ -142,6 +143,7 @@ def test_random_histories(pages, layers, compiles):
     ],
 )
 @pytest.mark.parametrize("kind", [so.PagedKVCache, so.KVCache])
+@pytest.mark.sweep(1)
 def test_every_method_is_in_place_however_large_the_tables(kind, dtype, storage, layers):
     def step(cache, x, n, done):
         def layer(carry, i):
@@ -165,6 +167,7 @@ def test_every_method_is_in_place_however_large_the_tables(kind, dtype, storage,
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e5m2"])
 @pytest.mark.parametrize("kind", [so.PagedKVCache, so.KVCache])
+@pytest.mark.sweep(1)
 def test_rows_move_bit_for_bit(kind, dtype):
     k = noise((2, 8, 2, 8), dtype)
     run = jax.jit(
@@ -200,6 +203,7 @@ def by_hand():
 
 @pytest.mark.parametrize("how", ["one device", "automatic", "explicit", "shard_map"])
 @pytest.mark.parametrize("paged", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.sweep(1)
 def test_gradients_through_shared_pages_and_sharded_heads(paged, how):
     mesh = mesh_of((1 if how == "one device" else 2,), explicit=how == "explicit")
     create = functools.partial(so.PagedKVCache.create, page_size=2) if paged else so.KVCache.create
@@ -224,6 +228,7 @@ def test_gradients_through_shared_pages_and_sharded_heads(paged, how):
 
 
 @pytest.mark.parametrize("explicit", [False, True])
+@pytest.mark.sweep(1)
 def test_sharded_heads_need_no_collective(explicit):
     def step(cache, x, n):
         cache = cache.truncate(n).append(x, x, n)

@@ -78,6 +78,7 @@ def test_samples_are_uniform_over_the_rows_held():
         np.testing.assert_allclose(np.bincount(drawn["a"]), wanted, rtol=0.08)
 
 
+@pytest.mark.sweep(1)
 def test_gradients_of_a_delay_line_under_scan_and_vmap(x64):
     def ours(x):
         rows = (x.reshape(4, 2),) * 2
@@ -104,6 +105,7 @@ def test_the_gradient_of_a_sample_counts_the_draws():
 
 
 @pytest.mark.parametrize("dtypes, count", [(["float32"], 1), (["float32", "bfloat16"], 8)])
+@pytest.mark.sweep(1)
 def test_steps_are_in_place(dtypes, count):
     @so.jit
     def step(ring, rows, n, key):

@@ -90,6 +90,7 @@ def cache_specs(slots, heads, layers=None):
         *((how, EIGHT, "x", "y", 2) for how in ("automatic", "explicit", "shard_map")),
     ],
 )
+@pytest.mark.sweep(1)
 def test_a_cache_matches_one_device(how, shape, slots, heads, layers):
     mesh, rows = mesh_of(*shape, explicit=how == "explicit"), P(slots, None, heads)
     specs = cache_specs(slots, heads, layers), rows, P(slots), P(slots)
@@ -103,6 +104,7 @@ def test_a_cache_matches_one_device(how, shape, slots, heads, layers):
     [(FOUR, "x", None, "float32"), (FOUR, None, "x", "float32"), (EIGHT, "x", "y", "bfloat16")],
     ids=["slots", "heads", "both"],
 )
+@pytest.mark.sweep(2)
 def test_a_cache_needs_no_collective_and_no_copy(explicit, shape, slots, heads, dtype):
     mesh = mesh_of(*shape, explicit=explicit)
     with jax.set_mesh(mesh):
@@ -137,6 +139,7 @@ def forking():
 
 
 @pytest.mark.parametrize("how", ["automatic", "explicit", "shard_map"])
+@pytest.mark.sweep(1)
 def test_copy_slot_and_the_views(how):
     # Inside `shard_map` a slot's index is local, so there only the heads are split.
     mesh, slots = mesh_of(*EIGHT, explicit=how == "explicit"), None if how == "shard_map" else "x"
@@ -168,6 +171,7 @@ splits = pytest.mark.parametrize(
 
 
 @splits
+@pytest.mark.sweep(1)
 def test_a_ring_matches_one_device(how, shape, rows, inner):
     mesh = mesh_of(*shape, explicit=how == "explicit")
     specs = so.RingBuffer(P(rows, inner), P(), P()), P(rows, inner), P(), P()
@@ -200,6 +204,7 @@ def packing():
 
 
 @splits
+@pytest.mark.sweep(1)
 def test_packing_matches_one_device(how, shape, rows, inner):
     mesh = mesh_of(*shape, explicit=how == "explicit")
     specs = None, P(rows, None, inner), P(rows)

@@ -22,6 +22,7 @@ def trained(folder):
     return tiny_lm.train(RUN, folder, every=70)
 
 
+@pytest.mark.slow
 def test_the_loss_falls_and_the_state_advances(trained):
     state, losses = trained
     assert np.mean(losses[-10:]) < losses[0] - 2
@@ -32,6 +33,7 @@ def test_the_loss_falls_and_the_state_advances(trained):
     assert params.sharding.num_devices == 3
 
 
+@pytest.mark.slow
 def test_a_resumed_run_ends_with_the_same_bits(trained, folder, capsys, caplog):
     shutil.rmtree(folder / "100")
     with pytest.raises(FileExistsError, match="--resume"):

@@ -30,6 +30,7 @@ def assert_caught(trap, report):
 
 
 @pytest.mark.parametrize("name", TRAPS)
+@pytest.mark.sweep(9)
 def test_each_trap_is_caught_and_its_twin_passes(name):
     trap = TRAPS[name]
     report = so.explain(trap.faulty, *trap.inputs(4096))
@@ -148,6 +149,7 @@ MOVED = {
 
 
 @pytest.mark.parametrize("name", [*HONEST, *MOVED])
+@pytest.mark.sweep(15)
 def test_a_whole_pass_must_compute_something(name):
     report = judged((HONEST | MOVED)[name])
     assert report.ok == (name in HONEST), report
@@ -166,6 +168,7 @@ def test_a_leaf_may_take_the_value_of_another(update):
     [optax.sgd(0.1), optax.adamw(0.1), optax.MultiSteps(optax.sgd(0.1, 0.9), 4)],
     ids=["sgd", "adam", "accumulated"],
 )
+@pytest.mark.sweep(1)
 def test_an_ordinary_training_step_passes(optimizer):
     report = so.assert_in_place(min_bytes=0)(*training(optimizer))
     assert any("batch_stats" in leaf.path for leaf in report.leaves)

@@ -53,6 +53,7 @@ def test_no_option_of_linen_is_missing():
 
 
 @each_option
+@pytest.mark.sweep(1)
 def test_linen_gives_flax_s_parameters_and_results(options):
     def run(kind):
         layer, rngs = kind(2, **options), {"dropout": KEY}
@@ -81,6 +82,7 @@ def test_linen_sows_the_weights():
 
 
 @each_option
+@pytest.mark.sweep(1)
 def test_nnx_gives_flax_s_parameters_and_results(options):
     nnx = require_nnx()
     import stateops.nnx
@@ -115,6 +117,7 @@ def test_an_nnx_layer_without_the_newer_attributes_still_runs():
 
 
 @pytest.mark.parametrize("paging", [{}, {"pages": 4, "page_size": 3}], ids=["dense", "paged"])
+@pytest.mark.sweep(1)
 def test_the_cache_s_options_give_the_same_padded_packed_and_without_a_cache(paging):
     def rotary(x, positions):
         return x * jnp.cos(positions)[..., None, None]

@@ -233,6 +233,7 @@ class Recent(nn.Module):
 
 
 @pytest.mark.parametrize("lift", ["none", "remat", "vmap", "scan"])
+@pytest.mark.sweep(2)
 def test_a_ring_as_a_variable(lift):
     axes = {"variable_axes": {"params": 0, "memory": 0}, "split_rngs": {"params": True}}
 

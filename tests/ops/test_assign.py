@@ -126,6 +126,7 @@ def test_gradient_ignores_a_nan_in_lhs(assign):
     assert not lhs.is_deleted()
 
 
+@pytest.mark.sweep(1)
 def test_higher_orders_and_forward_mode(x64):
     def fun(lhs, rhs):
         return jnp.sin(so.assign((lhs, 0), (rhs * lhs, 1))[0])

@@ -81,6 +81,7 @@ def assert_like_numpy(index):
 @pytest.mark.parametrize(
     "index", [pytest.param(x, id=str(i), marks=[SLOW] * (i % 3 > 0)) for i, x in enumerate(INDICES)]
 )
+@pytest.mark.sweep(3)
 def test_every_form_matches_numpy(index):
     assert_like_numpy(index)
 
@@ -219,6 +220,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.sweep(1)
 def test_gradients_match_finite_differences(form):
     def fun(x, rows):
         return FORMS[form](so.at(x)[jnp.array([1, 3, 1, 1])], x, rows, A([True, True, True, False]))
@@ -235,6 +237,7 @@ def test_gradients_match_finite_differences(form):
 )
 @pytest.mark.parametrize("shape", [(), (4,), pytest.param("two axes", marks=SLOW)], ids=str)
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.sweep(5)
 def test_each_form_is_in_place(form, shape, predicate, batched):
     lead, shape = ((8, 512), ()) if shape == "two axes" else ((4096,), shape)
 
@@ -273,6 +276,7 @@ def test_the_gradient_of_a_scan_that_reads_and_writes_makes_no_pass_in_its_loop(
     ids=str,
 )
 @pytest.mark.parametrize("axes", [1, 2])
+@pytest.mark.sweep(1)
 def test_shardings_and_bits_are_kept(explicit, spec, axes):
     mesh, ids = mesh_of(explicit=explicit), A([7, 0, 7])
     x, rows = noise((8, 8, 4), "bfloat16"), noise((3, *(8, 4)[axes - 1 :]), "bfloat16", 1)

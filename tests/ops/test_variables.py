@@ -118,6 +118,7 @@ def test_gradients(wrap, dtype):
     assert [old[0].item(), old[1].item(), new.item()] == [3, 0, 4]
 
 
+@pytest.mark.slow
 def test_a_scan_over_ids_against_finite_differences():
     def run(a, b):
         def body(resources, key):

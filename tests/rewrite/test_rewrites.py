@@ -24,6 +24,7 @@ def at_bad_indices(state, *args):
 
 
 @pytest.mark.parametrize("name", CURED)
+@pytest.mark.sweep(6)
 def test_a_trap_is_cured(name):
     trap = traps.TRAPS[name]
     state = jax.tree.map(lambda x: (9 * normal(*x.shape)).astype(x.dtype), trap.inputs(1024)[0])
@@ -77,6 +78,7 @@ def gradient_of_a_recurrence(x, i):
         *(select_by_column, masks_in_a_row, write_in_the_first_branch, gradient_of_a_recurrence),
     ],
 )
+@pytest.mark.sweep(3)
 def test_a_step_on_one_buffer(step):
     assert_cured(step, *at_bad_indices(table()))
 

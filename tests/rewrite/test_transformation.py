@@ -112,6 +112,7 @@ OUTSIDE = {
 
 
 @pytest.mark.parametrize("name", OUTSIDE)
+@pytest.mark.sweep(2)
 def test_it_composes_in_either_order(name):
     transform, args = OUTSIDE[name], (integers(), 3)
     expected = jax.jit(transform(step))(*args)
@@ -210,6 +211,7 @@ def test_indices_of_64_bits_are_not_truncated():
 
 
 @pytest.mark.parametrize("kind", ["automatic", "explicit", "shard_map"])
+@pytest.mark.sweep(1)
 def test_shardings_are_kept(kind):
     mesh, spec = mesh_of((2,), explicit=kind == "explicit"), jax.P(None, None, "x")
     x = jax.device_put(jnp.tile(integers(2), 2), NamedSharding(mesh, spec))

@@ -91,6 +91,7 @@ PAIRS = [(CACHES[i * 5 // 3 % len(CACHES)], x) for i, x in enumerate(OPTIONS)]
     [pytest.param(*x, marks=[pytest.mark.slow] * (i % 19 > 0)) for i, x in enumerate(PAIRS)],
     ids=str,
 )
+@pytest.mark.sweep(2)
 def test_values_and_gradients(kind, options):
     (cache, rows, held), (q, arrays, fixed) = filled(*kind), arguments(*options)
     expected = reference(q, *held, LENGTHS, N, **arrays, **fixed)
@@ -127,6 +128,7 @@ def test_every_combination_natively(kind):
 
 @pytest.mark.parametrize("paged", YES_NO)
 @pytest.mark.parametrize(("storage", "error"), [("int8", 1 / 254), ("float8_e4m3fn", 1 / 16)])
+@pytest.mark.sweep(1)
 def test_a_quantised_row_is_within_half_a_step(paged, storage, error):
     cache, rows, held = filled(paged, 20, storage)
     assert (cache.dtype, cache.storage, cache.value_dim) == (np.float32, storage, 20)
@@ -155,6 +157,7 @@ def test_the_kernel_widens_every_bit_pattern(dtype):
 
 
 @pytest.mark.parametrize("paged", YES_NO)
+@pytest.mark.sweep(1)
 def test_long_slots_and_a_long_prompt_in_one_packed_call(paged):
     lengths, n = np.array([1300, 150, 600]), np.array([1, 150, 3])
     k, v, q = normal(0, 3, 1300, 2, 64), normal(1, 3, 1300, 2, 64), normal(2, 160, 6, 64)
@@ -168,6 +171,7 @@ def test_long_slots_and_a_long_prompt_in_one_packed_call(paged):
 
 @pytest.mark.parametrize("name", IMPLEMENTATIONS)
 @pytest.mark.parametrize("paged", YES_NO)
+@pytest.mark.sweep(2)
 def test_vmap_over_the_cache_the_queries_or_both(paged, name):
     (cache, _, held), q = filled(paged, HEAD_DIM, None), normal(2, 3, SLOTS, T, Q_HEADS, HEAD_DIM)
     caches = jax.tree.map(lambda *xs: jnp.stack(xs), cache, cache.truncate(N + 1))

@@ -35,6 +35,7 @@ def writer(**options):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("inner", [(16,), (4, 64)])
+@pytest.mark.sweep(8)
 def test_the_default_is_in_place_for_every_dtype(dtype, inner):
     buffer, rows = jnp.zeros((8192, *inner), dtype), jnp.zeros((32, *inner), dtype)
     assert_writes_in_place(so.jit(writer()), buffer, rows, *[VECTOR] * 3)
@@ -75,6 +76,7 @@ def fill(buffer, rows, **options):
 
 
 @pytest.mark.parametrize("width", [4, 256])
+@pytest.mark.sweep(2)
 def test_a_scan_and_its_gradient_copy_nothing(portable, width):
     buffer, rows = jnp.zeros((8192, width)), jnp.zeros((16, width))
     run = functools.partial(fill, implementation=portable)

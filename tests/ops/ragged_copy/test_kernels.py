@@ -63,6 +63,7 @@ def strict(module, action="copy"):
     ],
     ids=lambda x: getattr(x, "__name__", str(x)).split(".")[-1],
 )
+@pytest.mark.sweep(2)
 def test_no_race_and_no_bad_address(module, inner, dtype, action, capfd):
     rows = (11, 8) if module is mosaic_gpu and inner == (8192,) else (37, 64)
     source, destination = (noise((r, *inner), dtype, r) for r in rows)
@@ -144,6 +145,7 @@ def test_the_detectors_catch_a_kernel_that_does_not_wait(monkeypatch, capfd):
         ("TPU v6 lite", "tpu", (256,), "tpu_custom_call"),
     ],
 )
+@pytest.mark.sweep(2)
 def test_the_default_lowers_to_a_kernel_forward_and_backward(kind, platform, inner, call, x64):
     def both(source, buffer, n):
         copy = jax.vmap(lambda source, buffer, n: so.sequence_slice(source, buffer, n, n, n))

@@ -20,6 +20,8 @@ pytestmark = [needs_native, pytest.mark.usefixtures("quick_compiles")]
 
 copy = functools.partial(so.sequence_slice, implementation="native")
 NAMES = sorted(x for x in library.DTYPES if hasattr(jnp, x))
+if not holds("a CPU runs programs on float8_e5m3fnu"):
+    NAMES = [x for x in NAMES if x != "float8_e5m3fnu"]
 
 
 @pytest.fixture(autouse=True)
@@ -164,6 +166,7 @@ def test_an_export_does_not_depend_on_the_library():
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float8_e4m3fn"])
 @pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.sweep(2)
 def test_explain_finds_both_passes_native_and_in_place(dtype, sharded):
     def forward(buffer, rows, n):
         return so.sequence_slice(rows, buffer, n, n, n), None

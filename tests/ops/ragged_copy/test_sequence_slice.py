@@ -36,6 +36,7 @@ def traced(copy=so.sequence_slice, **options):
 )
 @given(data=st.data())
 @settings(max_examples=60)
+@pytest.mark.sweep(4)
 def test_hostile_segments(copy, rows, inner, index, data):
     source, destination = (noise((r, *inner), np.float32, r) for r in rows)
     vectors = data.draw(segments(rows, index))
@@ -57,6 +58,7 @@ def test_64_bit_indices_never_wrap(x64, index, data):
 
 @given(data=st.data())
 @settings(max_examples=8)
+@pytest.mark.sweep(1)
 def test_random_shapes_and_dtypes(implementation, copy, data):
     rows = data.draw(st.tuples(st.integers(0, 150), st.integers(0, 150)))
     inner = data.draw(st.lists(st.sampled_from([1, 2, 3, 16, 0]), max_size=3))
@@ -71,6 +73,7 @@ def test_random_shapes_and_dtypes(implementation, copy, data):
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, np.dtype("int64"), np.dtype("complex128")], ids=str)
+@pytest.mark.sweep(12)
 def test_every_dtype_is_bit_exact_or_refused(implementation, copy, dtype):
     with jax.enable_x64(dtype.itemsize >= 8):
         source, destination = noise((60, 24), dtype), noise((70, 24), dtype, 1)
@@ -196,6 +199,7 @@ CONTROL = {
 
 
 @pytest.mark.parametrize("control", CONTROL)
+@pytest.mark.sweep(5)
 def test_control_flow(copy, control):
     source, destination = normal(9, 2), normal(10, 2, seed=1)
     result = CONTROL[control](
@@ -209,6 +213,7 @@ def test_control_flow(copy, control):
     "axes",
     [(0, 0, 0, 0, 0), (None, 0, 0, 0, 0), (1, None, None, None, None), (None, None, 1, None, 0)],
 )
+@pytest.mark.sweep(4)
 def test_vmap_keeps_each_segment_in_its_own_element(copy, axes):
     batch = [
         normal(3, 9, 16),

@@ -18,6 +18,7 @@ def copier(copy=so.sequence_slice, **options):
 
 
 @pytest.mark.parametrize("zero_unused", [False, True])
+@pytest.mark.sweep(2)
 def test_against_finite_differences(implementation, copy, zero_unused):
     exact = moves(implementation, np.dtype("float64"))
     step, tolerance = (1e-5, 1e-7) if exact else (1e-2, 5e-3)
@@ -54,6 +55,7 @@ def test_against_finite_differences(implementation, copy, zero_unused):
 @pytest.mark.parametrize(
     "dtype", ["float32", "bfloat16", "complex64", "float8_e4m3fn", "float4_e2m1fn"]
 )
+@pytest.mark.sweep(8)
 def test_against_numpy(implementation, copy, dtype, width):
     if not moves(implementation, jnp.dtype(dtype)):
         pytest.skip("refused, as the test of every dtype shows")
@@ -105,6 +107,7 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.sweep(4)
 def test_transformations_compose(copy, transform):
     args = normal(6), normal(9, seed=1)
     actual, expected = (

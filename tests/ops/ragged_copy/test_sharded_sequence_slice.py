@@ -64,6 +64,7 @@ def backward(buffer, rows, *segments, **options):
     ],
     ids=["rows", "both", "inner", "large source"],
 )
+@pytest.mark.sweep(2)
 def test_values_gradients_and_sharding(mesh, read, written, rows):
     source, destination = noise((rows, 8), "float32"), noise((32, 8), "float32", 1)
     placed = put(destination, mesh, *written)
@@ -80,6 +81,7 @@ def test_values_gradients_and_sharding(mesh, read, written, rows):
 
 @pytest.mark.parametrize("explicit", [False, True])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e5m2", "complex64", "bool"])
+@pytest.mark.sweep(2)
 def test_eager_calls_are_exact_and_keep_the_sharding(explicit, dtype):
     mesh = mesh_of(explicit=explicit)
     source, destination = noise((64, 4), dtype), noise((32, 4), dtype, 1)
@@ -91,6 +93,7 @@ def test_eager_calls_are_exact_and_keep_the_sharding(explicit, dtype):
 
 @pytest.mark.parametrize("step", [forward, backward])
 @pytest.mark.parametrize("split", ["heads", "slots", "both"])
+@pytest.mark.sweep(3)
 def test_heads_and_slots_need_no_collective(mesh, split, step):
     slots, heads = {"heads": (None, ALL), "slots": (ALL, None), "both": ALL}[split]
     buffer, rows = (put(normal(8, n, 8, 16), mesh, slots, None, heads) for n in (1024, 16))
@@ -108,6 +111,7 @@ def test_heads_and_slots_need_no_collective(mesh, split, step):
 
 @pytest.mark.parametrize("step", [forward, backward])
 @pytest.mark.parametrize("read", [(), (ALL,)], ids=["whole", "sharded"])
+@pytest.mark.sweep(2)
 def test_on_rows_no_more_than_the_source_travels(mesh, read, step):
     args = put(jnp.zeros((8192, 64)), mesh, ALL), put(normal(16, 64), mesh, *read), *SEGMENTS
     sizes = sent(so.jit(step).lower(*args).compile())
@@ -130,6 +134,7 @@ def test_the_check_sees_a_gather():
 
 
 @pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.sweep(1)
 def test_vmap_over_sharded_slots(mesh, shared):
     source, destination = normal(8, 16, 2), normal(8, 32, 2, seed=1)
     n = np.maximum(SEGMENTS[0] - np.arange(8)[:, None], 0)
@@ -150,6 +155,7 @@ def test_vmap_over_sharded_slots(mesh, shared):
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), actual, expected)
 
 
+@pytest.mark.sweep(1)
 def test_every_implementation_runs_per_shard_on_explicit_axes(implementation):
     mesh = mesh_of((2, 2), ALL, explicit=True)
     source, destination = normal(16, 4, 128), normal(32, 4, 128, seed=1)
