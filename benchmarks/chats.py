@@ -51,7 +51,7 @@ def by_transformers(model: Any, requests: Requests, size: int) -> list[list[int]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batches", type=int, nargs="*", default=[4, 8, 16, 32])
+    parser.add_argument("--batches", type=int, nargs="*", default=[8, 16, 32])
     sizes = parser.parse_args().batches
     model, params, encode, _ = chat.load(chat.MODEL)
     limits = np.random.default_rng(0).permutation(np.geomspace(16, 128, 32).astype(int)).tolist()

@@ -90,7 +90,8 @@ def main() -> None:
     print(f"{judged.count('met')} of {len(judged)} targets met")
     if options.json:
         figures = [dataclasses.asdict(row) | {"verdict": row.verdict} for row in rows]
-        options.json.write_text(json.dumps(machine | {"rows": figures}, indent=2) + "\n")
+        text = json.dumps(machine | {"rows": figures}, indent=2, default=float)
+        options.json.write_text(text + "\n")
 
 
 if __name__ == "__main__":
