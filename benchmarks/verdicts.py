@@ -43,9 +43,11 @@ def analysis() -> Iterator[Row]:
     lowered = step.lower(state, x)
     start = time.perf_counter()
     lowered.compile()
-    compiled = time.perf_counter()
-    report = so.assert_in_place(step, state, x)  # JAX has kept the program
-    times = {"analysis": time.perf_counter() - compiled, "compile": compiled - start}
+    times = {"compile": time.perf_counter() - start}
+    so.explain(step, state, x)  # it compiles a program of its own, which JAX then keeps
+    start = time.perf_counter()
+    report = so.assert_in_place(step, state, x)
+    times["analysis"] = time.perf_counter() - start
     label = f"explain's analysis / compile, {len(report.leaves):,} leaves"
     yield Row(label, times["analysis"] / times["compile"], 1, detail=show(times))
 
