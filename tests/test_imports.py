@@ -14,11 +14,18 @@ def run(code):
 
 
 def test_it_loads_neither_nnx_nor_pallas_and_adds_no_import_hook():
-    code = "import stateops, sys; print(*sys.modules, '|', *sys.meta_path)"
-    modules, hooks = run(code).stdout.split("|")
-    assert "flax.serialization" in modules.split()
+    # Abseil and an editable install have hooks of their own, so only new ones count.
+    code = (
+        "import sys, jax, flax.serialization; before = list(sys.meta_path); import stateops; "
+        "print(*sys.modules, '|', sys.meta_path == before)"
+    )
+    modules, same_hooks = run(code).stdout.split("|")
     assert "flax.nnx" not in modules and "jax.experimental.pallas" not in modules
-    assert "stateops" not in hooks
+    assert same_hooks.strip() == "True"
+
+
+def test_it_imports_flax_serialization():
+    assert run("import stateops, sys; sys.modules['flax.serialization']").returncode == 0
 
 
 def test_a_flax_that_cannot_import_nnx_is_named_with_the_fix():
