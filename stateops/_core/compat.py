@@ -170,6 +170,8 @@ def with_jaxpr(traced: Any, jaxpr: Any) -> Any:
     other = copy.copy(traced)
     other._lojax = copy.copy(traced.lojax)
     other._lojax._params = traced.lojax._params | {"jaxpr": jaxpr}
+    if hasattr(other._lojax, "_finalized"):  # from jax 0.12.2, a cache of the old program
+        other._lojax._finalized = None
     return other
 
 

@@ -43,19 +43,24 @@ class _Relay:
 
     def run(self, fun: Callable[..., Result], args: tuple[Any, ...]) -> Result:
         try:
-            for number in self.handlers:
-                _signal.signal(number, self)
-            return fun(*args)
-        finally:
-            # A handler may raise at any line here. A relay that is then left in place is harmless.
-            self.active = False
             try:
-                for number, handler in self.handlers.items():
-                    if _signal.getsignal(number) is self:  # or `fun` has set a new one
-                        _signal.signal(number, handler)
+                for number in self.handlers:
+                    _signal.signal(number, self)
+                return fun(*args)
             finally:
-                if self.deferred:
-                    self._deliver()
+                self._restore()
+        except BaseException:
+            self._restore()  # a handler that was back may have raised before the others were
+            raise
+        finally:
+            self.active = False  # so a relay that a second signal leaves in place is harmless
+            if self.deferred:
+                self._deliver()
+
+    def _restore(self) -> None:
+        for number, handler in self.handlers.items():
+            if _signal.getsignal(number) is self:  # or `fun` has set a new one
+                _signal.signal(number, handler)
 
     def _deliver(self) -> None:
         with contextlib.ExitStack() as stack:  # runs them all, even if one raises
