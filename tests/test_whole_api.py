@@ -271,5 +271,5 @@ def test_memory_grows_no_faster_than_the_job(row):
         found = (f.lower(floats).compile().memory_analysis() for f in (jax.jit(fun), both))
         return np.array([x.temp_size_in_bytes + x.argument_size_in_bytes for x in found])
 
-    base = memory(256, 8)
-    assert (memory(2560, 8) <= 12 * base).all() and (memory(256, 80) <= 12 * base).all()
+    base = memory(2048, 64)  # large enough that the same kernels serve all three
+    assert (memory(20480, 64) <= 12 * base).all() and (memory(2048, 640) <= 12 * base).all()

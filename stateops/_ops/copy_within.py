@@ -35,17 +35,19 @@ def copy_within(x: Array, n: Array, reads: Array, writes: Array, most: int) -> A
     inside = np.arange(len(n), dtype=np.int32) * size
 
     def move(carry: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
-        done, x, chunk = carry
-        count = jnp.minimum(n - done, size)
-        chunk = copy_rows(x, chunk, count, reads + done, inside)
-        return done + size, copy_rows(chunk, x, count, inside, writes + done), chunk
+        done, flat, chunk = carry
+        count, rows = jnp.minimum(n - done, size), flat.reshape(x.shape)
+        chunk = copy_rows(rows, chunk, count, reads + done, inside)
+        rows = copy_rows(chunk, rows, count, inside, writes + done)
+        return done + size, rows.reshape(flat.shape), chunk
 
-    buffers = x, zero_rows(len(n) * size, x)
+    # A loop carries `x` flat. XLA copies a matrix that is then reshaped to have an axis of 1.
+    buffers = x if size == most else x.ravel(), zero_rows(len(n) * size, x)
     carry: Any = np.int32(0), *(vary_like(a, x, n, reads, writes) for a in buffers)
     if size == most:
         return move(carry)[1]
     longest = n.max()
-    return lax.while_loop(lambda carry: carry[0] < longest, move, carry)[1]
+    return lax.while_loop(lambda carry: carry[0] < longest, move, carry)[1].reshape(x.shape)
 
 
 @copy_within.defjvp
