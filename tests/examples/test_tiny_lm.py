@@ -58,6 +58,7 @@ def test_a_batch_is_whole_documents_end_to_end():
     assert numbers.all()
 
 
+@pytest.mark.slow
 def test_cached_decoding_gives_the_logits_of_a_full_pass(trained):
     variables, rows = {"params": jax.device_get(trained[0]["average"])}, np.arange(3)
     tokens = np.random.default_rng(0).integers(32, 127, (3, 32))
@@ -69,6 +70,7 @@ def test_cached_decoding_gives_the_logits_of_a_full_pass(trained):
         cache, logits = step(cache, variables, tokens[rows, fed][:, None], n * 0 + 1)
 
 
+@pytest.mark.slow
 def test_generation_serves_prompts_of_different_lengths(trained):
     params = jax.device_get(trained[0]["average"])
     texts = tiny_model.generate(MODEL, params, ["A ", "The class "], 8)
