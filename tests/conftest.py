@@ -53,7 +53,7 @@ def implementation(request):
     )
     runs = name in ("slices", "scatter") or PALLAS.get(name) == platform
     if runs and name in PALLAS and platform == "cuda":
-        runs = Target(platform).capability >= (9 if name == "mosaic_gpu" else 8)
+        runs = Target(platform).capability >= 8
     with jax.default_device(None if runs else jax.devices("cpu")[0]):
         yield name
 

@@ -25,7 +25,7 @@ def moves(implementation, dtype):
     """Whether the implementation takes this dtype."""
     if implementation not in PALLAS:
         return True
-    return dtype.name in BACKENDS[implementation].dtypes
+    return BACKENDS[implementation].moves(dtype)
 
 
 @functools.cache

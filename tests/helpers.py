@@ -1,6 +1,7 @@
 """The NumPy reference, and what the tests share."""
 
 import math
+import re
 from pathlib import Path
 
 import jax
@@ -82,3 +83,26 @@ def passes_in_loops(jitted, buffer, *args):
     """The operations that write half of `buffer` or more on each iteration of a compiled loop."""
     values = Flow(Module(jitted.lower(buffer, *args).compile().as_text())).values
     return [x.op for x in values if x.stored and x.loops and 2 * x.shape.size >= buffer.size]
+
+
+def on(kind):
+    """Makes JAX trace and lower for a card or chip of this kind."""
+    platform = "cpu" if kind == "cpu" else "tpu" if "TPU" in kind else "gpu"
+    device = jax.sharding.AbstractDevice(kind, 1, platform)
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
+
+
+def lowered_for(kind, fun, *args):
+    with on(kind):
+        platform = "tpu" if "TPU" in kind else "cuda"
+        return jax.jit(fun).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+
+
+def host_waits(fun, *args):
+    """The branches, callbacks and loops of unknown length in `fun`, lowered for an H100."""
+    text = lowered_for("NVIDIA H100", fun, *args)
+    counted = (
+        r"cond {\s+(%\w+) = stablehlo.constant .*\s+%\w+ = stablehlo.compare +LT, %iter\w+, \1,"
+    )
+    text = re.sub(rf"stablehlo.while.*\s+{counted}", "", text)
+    return re.findall(r"(?:stablehlo\.|@xla_\w+_)(while|case|if|callback)\b", text)

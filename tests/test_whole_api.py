@@ -2,12 +2,14 @@
 
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import host_waits
 from jax import ShapeDtypeStruct
 from jax.experimental import checkify
 
@@ -209,6 +211,30 @@ def test_it_is_in_place_for_every_dtype(row):
     for dtype in row.dtypes:
         report = so.explain(so.jit(row.call), *types(row, dtype, 2048, 64))
         assert report.ok, (dtype, report)
+
+
+@rows
+@pytest.mark.sweep(2)
+def test_the_host_never_waits_for_a_gpu(row):
+    for dtype, width in itertools.product(row.dtypes, (8, 128)):
+        assert not host_waits(row.call, *types(row, dtype, 2048, width)), (dtype, width)
+
+
+@rows
+@pytest.mark.sweep(2)
+def test_the_host_never_waits_for_a_gpu_in_the_backward_pass(row):
+    for width in (8, 128):
+        fun, floats = on_floats(row, 2048, width)
+        assert not host_waits(lambda x, fun=fun: jax.vjp(fun, x)[1](fun(x)), floats), width
+
+
+def test_a_branch_and_a_loop_of_unknown_length_count_as_waits():
+    def step(x, n):
+        x = jax.lax.fori_loop(0, 3, lambda _, x: x * x, x)
+        x = jax.lax.fori_loop(0, n, lambda _, x: x * x, x)
+        return jax.lax.cond(n > 0, jnp.sin, jnp.cos, x)
+
+    assert host_waits(step, 1.0, 2) == ["while", "case"]
 
 
 @rows

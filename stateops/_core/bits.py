@@ -16,6 +16,11 @@ def carrier(dtype: Any) -> Any:
     return dtype
 
 
+def has_bytes(dtype: np.dtype) -> bool:
+    """Whether JAX can view an array of `dtype` as bytes: not bool, complex or packed numbers."""
+    return dtype.kind not in "bc" and jax.dtypes.itemsize_bits(dtype) % 8 == 0
+
+
 def view(x: Array, dtype: Any) -> Array:
     """The bits of `x` as `dtype`, which has the same width."""
     return x if x.dtype == dtype else lax.bitcast_convert_type(x, dtype)

@@ -45,6 +45,13 @@ def quiet_triton() -> Iterator[None]:
         yield
 
 
+def mosaic_gpu_knows_ampere() -> bool:
+    """Whether Mosaic GPU would compile for an Ampere card now. If unsure, it assumes Hopper."""
+    if _VERSION < (0, 11, 2):
+        return False
+    return importlib.import_module("jax.experimental.mosaic.gpu.utils")._infer_arch()[0] == 8
+
+
 def with_thread_settings(fun: Callable[[], Any]) -> Callable[[], Any]:
     """`fun` for a new thread, with this one's JAX settings, which key every compilation cache."""
     settings = (x for x in vars(_config).values() if isinstance(x, _config.config_ext.Config))

@@ -53,6 +53,11 @@ def vary_like(x: Array, *others: Array) -> Array:
     return lax.pcast(x, tuple(sorted(axes, key=str)), to="varying") if axes else x
 
 
+def type_like(x: Array) -> jax.ShapeDtypeStruct:
+    """The type of a kernel's output. Inside `shard_map`, Pallas needs its manual axes too."""
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, manual_axis_type=jax.typeof(x).manual_axis_type)
+
+
 def _varying(x: Array) -> frozenset[Any]:
     return jax.typeof(x).manual_axis_type.varying
 

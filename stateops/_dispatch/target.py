@@ -15,6 +15,7 @@ _CAPABILITIES = {
     "A100|A30|A10|L4|L40|RTX 4090": 8,
     "H100|H200|GH200": 9,
     "B200|GB200|B300|GB300": 10,
+    "RTX 5090|RTX PRO 6000": 12,
 }
 
 
@@ -25,6 +26,11 @@ class Target:
     platform: str  # "cpu", "cuda", "tpu", or another accelerator
     partitioned: bool = False  # XLA will spread the operation over several devices
     exported: bool = False
+
+    @property
+    def host_runs_control_flow(self) -> bool:
+        """Whether the host waits for the device at each branch, and each test of a `while`."""
+        return self.platform not in ("cpu", "tpu")
 
     @property
     def kind(self) -> str:

@@ -23,7 +23,6 @@ _RULES: dict[str, tuple[Rule, ...]] = {
     "convert_element_type": (dtypes.cast_rows,),
     **dict.fromkeys(("scatter", "dynamic_update_slice"), (layers.put_back,)),
     **dict.fromkeys(("stack", "concatenate"), (layers.restack,)),
-    **dict.fromkeys(("add", "add_any", "sub"), (sparse.update_rows,)),
 }
 _DONE: dict[Rule, str] = {
     selects.mask_writes: "a select between buffers became a masked write",
@@ -81,6 +80,8 @@ class _Run:
                     self.simplify(body)
                 for rule in _RULES.get(node.name, ()):
                     self.attempt(rule, graph, node)
+                if node.name in ("add", "add_any", "sub"):
+                    self.attempt(sparse.update_rows, graph, node, self.target)
 
     def finish(self, graph: Graph) -> None:
         """Makes the writes ones that XLA does in place. That hides them from the other rules.

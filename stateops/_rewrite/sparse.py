@@ -5,8 +5,8 @@ zeros, and are then only summed, negated, cast and scaled by scalars. The term i
 same operations in the same order, but on a small table with one entry for each distinct window, so
 repeated indices round as before. Windows must be equal or disjoint for that.
 
-Zero times an infinite or NaN scale is NaN, in every row. Unless the scale is a known number, a
-`cond` tests for that, and then updates the other rows too. Adding zero can turn -0.0 into 0.0, and
+Zero times an infinite or NaN scale is NaN, in every row. Unless the scale is a known number, the
+step tests for that, and then updates the other rows too. Adding zero can turn -0.0 into 0.0, and
 on some hardware a subnormal number too; a row that isn't touched keeps those as they are.
 """
 
@@ -18,6 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from stateops._dispatch.target import Target
+from stateops._ops.rows import copy_rows
 from stateops._rewrite.graph import Graph, Missed, Node, Value
 from stateops._rewrite.values import is_large, known, require_untyped_sharding, varies
 from stateops._rewrite.writes import Windows, Write, apply, is_buffer, is_sparse, is_stored
@@ -25,6 +27,7 @@ from stateops._rewrite.writes import Windows, Write, apply, is_buffer, is_sparse
 _SUMS = ("add", "add_any")
 _KEEP_ZERO = (*_SUMS, "sub", "neg", "convert_element_type")
 _MOST_NODES = 64
+_FILL_BYTES = 256 << 10
 
 
 @dataclasses.dataclass
@@ -70,7 +73,7 @@ class _Term:
         return visit(value)
 
 
-def update_rows(graph: Graph, node: Node) -> Value | None:
+def update_rows(graph: Graph, node: Node, target: Target) -> Value | None:
     """Rewrites the sum of a buffer and a sparse term, or their difference."""
     (result,) = node.results
     if not is_large(result) or any(x.shape != result.shape for x in node.operands):
@@ -103,6 +106,10 @@ def update_rows(graph: Graph, node: Node) -> Value | None:
     aligned = all(size in (1, n) for size, n in zip(sizes, buffer.shape, strict=True))
     if count > 1 and not (aligned and all(write.sizes == sizes for write in writes)):
         raise Missed("the gradient's windows may overlap in part", buffer)
+    stays_zero = all(_keeps_zero(scale) for scale in term.scales)
+    branch_free = not stays_zero and target.host_runs_control_flow
+    if branch_free and (target.partitioned or not jnp.issubdtype(result.dtype, jnp.floating)):
+        raise Missed("testing the gradient's scale would make the host wait", buffer)
 
     def combine(x: Array, other: Array) -> Array:
         return apply(node, [other, x] if side else [x, other])
@@ -127,15 +134,18 @@ def update_rows(graph: Graph, node: Node) -> Value | None:
         # Scaling comes after the lookup, so that XLA fuses it with the sum as it did before.
         change = term.compute(dense, windows, lambda x: lax.squeeze(table.read(in_table(x)), [1]))
         rows = combine(windows.read(buffer.load()), change)
-        x = windows.write(buffer.load(), rows)
-        if all(_keeps_zero(scale) for scale in term.scales):
-            return x
+        if stays_zero:
+            return windows.write(buffer.load(), rows)
         corner = Windows(buffer.shape, sizes, {}, kept[:1]).corners()
 
         def unwritten(write: Write) -> Array:
             return term.compute(write.buffer, corner, unwritten)
 
         rest = term.compute(dense, corner, unwritten).reshape(())
+        if branch_free:
+            x, rows = lax.optimization_barrier((buffer.load(), rows))
+            return windows.write(_fill_if_nan(x, rest), rows)
+        x = windows.write(buffer.load(), rows)
         return lax.cond(
             rest != 0,
             lambda: windows.write(combine(x, lax.broadcast(rest, x.shape)), rows),
@@ -144,6 +154,14 @@ def update_rows(graph: Graph, node: Node) -> Value | None:
 
     graph.replace(result, graph.emit(node, rewritten)[0])
     return buffer
+
+
+def _fill_if_nan(x: Array, value: Array) -> Array:
+    """`x`, or all NaN if `value` is, by a ragged copy that otherwise moves nothing."""
+    size = int(np.clip(_FILL_BYTES * len(x) // x.nbytes, 1, len(x)))
+    starts = np.arange(0, len(x), size, dtype=np.int32)
+    n = jnp.where(jnp.isnan(value), np.minimum(size, len(x) - starts), 0)
+    return copy_rows(lax.broadcast(value, (size, *x.shape[1:])), x, n, 0 * starts, starts)
 
 
 def _keeps_zero(scale: Value) -> bool:

@@ -6,7 +6,9 @@ from types import SimpleNamespace as Namespace
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
+from helpers import on
+from jax.sharding import AbstractMesh, use_abstract_mesh
+from offline import targets
 from versions import only_if
 
 import stateops as so
@@ -14,13 +16,6 @@ from stateops._dispatch.registry import ANY_PLATFORM, Implementation, Registry
 from stateops._dispatch.target import Target
 
 H100, A100, T4, V5E = "NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-80GB", "Tesla T4", "TPU v5 lite"
-
-
-def on(kind):
-    platform = "cpu" if kind == "cpu" else "tpu" if "TPU" in kind else "gpu"
-    return use_abstract_mesh(
-        AbstractMesh((), (), abstract_device=AbstractDevice(kind, 1, platform))
-    )
 
 
 def with_triton(*values):
@@ -38,11 +33,10 @@ def arrays(inner, dtype, rows=4096):
         ("cpu", arrays([64], "float8_e5m2"), 1, "callback", "first that fits on cpu"),
         ("cpu", arrays([2], "float8_e5m2"), 1, "slices", "small enough"),
         (H100, arrays([8, 128], "bfloat16"), 10**6, "mosaic_gpu", "first that fits on cuda"),
-        with_triton(
-            H100, arrays([200], "bfloat16"), 1, "triton", "multiple of 128 elements, not 200"
-        ),
+        (H100, arrays([200], "bfloat16"), 1, "mosaic_gpu", "first that fits on cuda"),
+        with_triton(H100, arrays([50], "bfloat16"), 1, "triton", "128 bytes or more, not 100"),
         (H100, arrays([128], "complex64"), 1, "scatter", "doesn't move complex64"),
-        with_triton(H100, arrays([1000], "int8", 3 << 20), 1, "scatter", "can't address"),
+        with_triton(H100, arrays([100], "int8", 30 << 20), 1, "scatter", "can't address"),
         with_triton(A100, arrays([8, 128], "bfloat16"), 1, "triton", "Hopper"),
         with_triton(
             T4, arrays([8, 128], "float32"), 1, "scatter", "Ampere on, and this is Tesla T4"
@@ -67,6 +61,12 @@ def test_the_rule(kind, types, segments, name, reason):
     with on(kind):
         choice = so.which_implementation(*types, np.zeros(segments, int))
     assert choice.name == name and reason in choice.reason
+
+
+@only_if("Mosaic GPU knows Ampere")
+def test_mosaic_gpu_serves_an_ampere_card_that_states_its_architecture():
+    with use_abstract_mesh(AbstractMesh((), (), abstract_device=targets.card("a100"))):
+        assert so.which_implementation(*arrays([8, 128], "bfloat16")).name == "mosaic_gpu"
 
 
 def lowered(kind, platform, inner, **options):

@@ -67,7 +67,10 @@ def faults(compiled, buffer, name, alone):
         yield f"{memory.temp_size_in_bytes >> 20} MiB of temporaries"
     # Inside a fusion that reads a few rows, a TPU writes a change of tiles as a nested copy.
     fusions = "".join(re.findall(r"(?m)^%fused_computation.*\n(?: .*\n)*", text))
-    for computation in re.findall(r"calls=(%copy_fusion[.\d]*)", fusions):
+    lazy = re.findall(r"calls=(%copy_fusion[.\d]*)", fusions)
+    # A GPU computes the updates of a fused scatter only for the indices that are in range.
+    lazy += re.findall(r"(?m)^(%fused_\S+) .*\n(?: .*\n)*  ROOT .* scatter\(", text)
+    for computation in lazy:
         text = re.sub(rf"(?m)^{re.escape(computation)} .*\n(?: .*\n)*", "", text)
     results = re.findall(r"= \w+\[([\d,]+)\]\S* ([\w-]+)\(", text)
     whole = {op for shape, op in results if math.prod(map(int, shape.split(","))) >= elements}

@@ -13,6 +13,8 @@ TPUS = {"v5e": ("v5e:2x2", "v5litepod-4"), "v6e": ("v6e:2x2", "v6e-4")}
 GPUS = {
     "h100": ("NVIDIA H100 80GB HBM3", (9, 0), 132, 228),
     "a100": ("NVIDIA A100-SXM4-80GB", (8, 0), 108, 164),
+    "b200": ("NVIDIA B200", (10, 0), 148, 228),
+    "rtx5090": ("NVIDIA GeForce RTX 5090", (12, 0), 170, 100),
     "t4": ("Tesla T4", (7, 5), 40, 64),
 }
 
@@ -32,7 +34,7 @@ def require_no_network():
 
 
 def _gpu_config(name, capability, cores, shared):
-    feature = "ACCELERATED_FEATURES" if capability == (9, 0) else "NONE"
+    feature = "ACCELERATED_FEATURES" if capability >= (9, 0) else "NONE"
     return f"""
     gpu_device_info {{
       threads_per_block_limit: 1024  threads_per_warp: 32  threads_per_core_limit: 2048
@@ -50,6 +52,18 @@ def _gpu_config(name, capability, cores, shared):
     dnn_version_info {{ major: 9 }}
     device_description_str: "{name}"
     """
+
+
+def card(target):
+    """An abstract device that tells Mosaic GPU its architecture, as a real one does."""
+    import jax
+
+    kind, capability, cores, _ = GPUS[target]
+
+    class Card(jax.sharding.AbstractDevice):
+        compute_capability = "{}.{}".format(*capability)
+
+    return Card(kind, cores, "gpu")
 
 
 @contextlib.contextmanager
@@ -70,12 +84,11 @@ def compiling_for(target):
 
     if target in TPUS:
         device = topologies.get_topology_desc(topology, "tpu").devices[0]
-        kind, cores = device.device_kind, 1
+        abstract = jax.sharding.AbstractDevice(device.device_kind, 1, "tpu")
     else:
-        kind, _, cores, _ = GPUS[target]
         options = {"topology": "1x1x1", "target_config": _gpu_config(*GPUS[target])}
         device = topologies.get_topology_desc(target, "cuda", **options).devices[0]
-    abstract = jax.sharding.AbstractDevice(kind, cores, "tpu" if target in TPUS else "gpu")
+        abstract = card(target)
     with jax.sharding.use_abstract_mesh(
         jax.sharding.AbstractMesh((), (), abstract_device=abstract)
     ):

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import traps
 from checks import BAD_INDICES, ROWS, WIDTH, assert_cured, assert_equal, made, notes, table
-from helpers import assert_bits, noise, normal
+from helpers import assert_bits, host_waits, noise, normal
 from jax import lax
+from jax.extend.core import jaxpr_as_fun
 from rewrites import CURED
 from versions import holds, require_nnx
 
@@ -168,6 +169,19 @@ def test_a_sparse_gradient_rounds_repeated_indices_alike_and_spreads_nan():
     calls = [(table(), ids, g, np.float32(rate)) for rate in (0.25, 0, np.inf, np.nan)]
     assert_cured(step, *calls)
     assert made(step, *calls[0]) >= {"update_rows"}
+
+
+def test_on_a_gpu_a_sparse_gradient_spreads_nan_without_a_branch():
+    def step(x, ids, g, rate):
+        return x - rate * jnp.zeros_like(x).at[ids].add(g)
+
+    args = table(3).reshape(-1, WIDTH)[5:], np.array([5, 5, -1, 9 * ROWS]), normal(4, WIDTH)
+    rewritten, found = rewrite(jax.make_jaxpr(step)(*args, 1.0), Target("cuda"))
+    assert "update_rows" in {note.rule for note in found if note.made}
+    run = jax.jit(jaxpr_as_fun(rewritten))
+    for rate in (0.25, np.inf, np.nan):
+        assert_equal(run(*args, rate)[0], jax.jit(step)(*args, rate))
+    assert not host_waits(so.in_place(step), *args, 1.0)
 
 
 def test_sgd_needs_no_temporary_like_the_table():

@@ -1,90 +1,139 @@
-"""The ragged copy as a Mosaic GPU kernel, for Hopper and newer cards.
+"""The ragged copy as a Mosaic GPU kernel, on the bytes of rows that have 128 or more.
 
-The row size must be a multiple of 128.
+Each segment is cut into tiles of up to 16 KiB. A block moves a tile of any length in one round
+trip to memory, as `memcpy` does: it loads a power of two from each end, and then stores both.
 """
 
+import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from stateops._core import bits
 from stateops._core.indices import MAX_INDEX
-from stateops._core.segments import Segments
-from stateops._ops.ragged_copy.backend import Action
-from stateops._ops.ragged_copy.balance import BLOCKS, find_segment, numbered
+from stateops._core.segments import Segments, clip
+from stateops._ops import mosaic_gpu
+from stateops._ops.mosaic_gpu import THREADS, VECTOR_BYTES
+from stateops._ops.ragged_copy.backend import Action, flat
+from stateops._ops.ragged_copy.balance import BLOCKS, find_segment
 from stateops._ops.ragged_copy.case import Case
-from stateops._ops.ragged_copy.pallas import PallasBackend, output_like
+from stateops._ops.ragged_copy.pallas import PallasBackend
 
-_THREADS = 128
-_TILE_BYTES = 16 << 10  # eight 16-byte loads in flight for each thread
-_DTYPES = {"bfloat16", "float16", "float32", "float8_e4m3fn", "float8_e5m2"}
-_DTYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32)}
+_LOADS = 8  # in flight for each thread
+_GRID = 4 * BLOCKS  # several waves, so that the card balances the work whatever its size
+_SATURATING_BLOCKS = 128  # this many come near the memory's bandwidth
+
+_Move = Callable[[Any, Array], None]  # of a segment and the number of a tile
 
 
 class _MosaicGPU(PallasBackend):
+    def moves(self, dtype: np.dtype) -> bool:
+        return bits.has_bytes(dtype)
+
     def obstacle(self, case: Case) -> str | None:
-        if why := super().obstacle(case):
+        if why := super().obstacle(case) or mosaic_gpu.obstacle(case.target):
             return why
-        # Compiling it for an older card aborts the process.
-        if case.target.platform == "cuda" and case.target.capability < 9:
-            return f"it needs a card from Hopper on, and this is {case.target.kind}"
-        if (width := math.prod(case.inner)) % _THREADS:
-            return f"a row must have a multiple of {_THREADS} elements, not {width}"
-        if case.rows * (width // _piece(width, case.dtype)) > MAX_INDEX:
-            return "the arrays are too large for its 32-bit row numbers"
+        if (row := math.prod(case.inner) * case.dtype.itemsize) < THREADS:
+            return f"a row must have {THREADS} bytes or more, not {row}"
+        if case.rows * _Sizes(row).row > MAX_INDEX - _Sizes(row).tile:
+            return "the arrays are too large for its 32-bit offsets"
         return None
 
+    def clips(self, case: Case) -> bool:
+        return True
 
-def _piece(width: int, dtype: Any) -> int:
-    """The largest divisor of the row size that fits in a tile. Wide rows are split into these."""
-    sizes = range(_THREADS, min(width, _TILE_BYTES // dtype.itemsize) + 1, _THREADS)
-    return max(size for size in sizes if width % size == 0)
+
+@dataclasses.dataclass(frozen=True)
+class _Sizes:
+    """Sizes in units: the largest power of two, up to 128 bytes, to which every row is aligned."""
+
+    row_bytes: int
+
+    @property
+    def unit_bytes(self) -> int:
+        return math.gcd(self.row_bytes, THREADS)
+
+    @property
+    def row(self) -> int:
+        return self.row_bytes // self.unit_bytes
+
+    @property
+    def tile(self) -> int:
+        return _LOADS * THREADS * min(self.unit_bytes, VECTOR_BYTES) // self.unit_bytes
+
+    @property
+    def least(self) -> int:
+        """The shortest load. No tile is shorter."""
+        return min(1 << self.row.bit_length() - 1, self.tile // 2)
+
+    def tiles(self, n: Any) -> Any:
+        """The number of tiles in `n` rows."""
+        return (n * self.row + (self.tile - 1)) >> self.tile.bit_length() - 1
 
 
 def write(
     source: Array, destination: Array, segments: Segments, action: Action, interpret: Any = False
 ) -> Array:
-    """Gives each block an equal run of the rows to move. See `Backend.kernel`."""
-    width = math.prod(destination.shape[segments.axis + 1 :])
-    piece = _piece(width, destination.dtype)
-    buffer = destination.reshape(-1, piece)
-    inputs = numbered(source, destination, segments, width // piece)
-    inputs += [source.reshape(-1, piece)] if action == "copy" else []
-    longest = min(source.size // piece, len(buffer))
-    tile = min(_TILE_BYTES // (piece * buffer.dtype.itemsize), longest)
-    blocks = min(BLOCKS, pl.cdiv(len(buffer), tile))
-    body = functools.partial(_kernel, blocks, tile)
+    """See `Backend.kernel`."""
+    axis, dtype, count = segments.axis, destination.dtype, segments.n.size
+    sizes = _Sizes(math.prod(destination.shape[axis + 1 :]) * dtype.itemsize)
+    rows = source.shape[axis], destination.shape[axis]
+    most = sizes.tiles(min(rows))  # in one segment
+    share = min(most, max(_GRID // count, 1))
+    if share >= min(most, _SATURATING_BLOCKS):
+        # With blocks for each segment, no other kernel has to run first and number the tiles.
+        table, blocks = list(segments), count * share
+        walk = functools.partial(_by_segment, sizes, share, source.shape, destination.shape)
+    else:
+        segments = flat(source, destination, clip(jnp, rows, *segments))
+        table = [*segments, jnp.cumsum(sizes.tiles(segments.n), dtype=np.int32)]
+        blocks = min(_GRID, count * most)
+        walk = functools.partial(_by_tile, sizes, blocks)
 
-    if interpret is True:
-        # Pallas's effect-free interpreter runs only through `pallas_call`.
-        result = pl.pallas_call(
-            lambda _, *refs: body(pl.program_id(0), *refs),
-            output_like(buffer),
-            grid=(blocks,),
-            input_output_aliases={0: 0},
-            interpret=True,
-        )(buffer, *inputs)
-        return result.reshape(destination.shape)
+    def kernel(block: Array, *refs: Any) -> None:
+        *rows_in, out = refs[len(table) :]
+        arrays = rows_in[0] if rows_in else None, out
+        move = functools.partial(_move_tile, sizes, min(rows), interpret is True, *arrays)
+        walk(move, block, *refs[: len(table)])
 
-    def ragged_copy(*refs: Any) -> None:
-        body(lax.axis_index("block"), *refs)
+    def as_units(x: Array) -> Array:
+        return lax.bitcast_convert_type(x, np.uint8).reshape(-1, sizes.unit_bytes)
 
-    out = jax.new_ref(buffer)
-    mesh = plgpu.Mesh(grid=(blocks,), grid_names=("block",))
-    pl.kernel(ragged_copy, out_type=(), mesh=mesh, interpret=interpret)(*inputs, out)
-    return jax.freeze(out).reshape(destination.shape)
+    inputs = table + [as_units(source)] * (action == "copy")
+    (result,) = mosaic_gpu.call(
+        kernel, f"ragged_{action}", blocks, inputs, [as_units(destination)], interpret
+    )
+    result = result.reshape(destination.shape + (dtype.itemsize,) * (dtype.itemsize > 1))
+    return lax.bitcast_convert_type(result, dtype)
 
 
-def _kernel(
-    blocks: int, tile: int, block: Array, ends: Any, reads: Any, writes: Any, *refs: Any
+def _by_segment(
+    sizes: _Sizes, share: int, source: Any, destination: Any, move: _Move, block: Array, *table: Any
 ) -> None:
-    *source, out = refs
+    """Each segment has `share` blocks, which take its tiles in turn."""
+    *index, first = mosaic_gpu.unravel(block, (*table[0].shape, share))
+    axis = len(index) - 1
+    n, read, at = clip(jnp, (source[axis], destination[axis]), *(x[*index] for x in table))
+
+    def first_row(shape: tuple[int, ...]) -> Any:
+        own = (i for i in range(axis) if shape[i] > 1)
+        return sum(index[i] * math.prod(shape[i + 1 : axis + 1]) for i in own)
+
+    segment = n, read + first_row(source), at + first_row(destination)
+    count = lax.div(sizes.tiles(n) - first + (share - 1), np.int32(share))
+    lax.fori_loop(np.int32(0), count, lambda i, _: move(segment, first + i * share), None)
+
+
+def _by_tile(sizes: _Sizes, blocks: int, move: _Move, block: Array, *table: Any) -> None:
+    """Each block takes an equal run of all the tiles, however uneven the segments are."""
+    *vectors, ends = table
     total = ends[ends.shape[0] - 1]
     share = lax.div(total, np.int32(blocks))
     extra = total - share * blocks
@@ -92,24 +141,42 @@ def _kernel(
     stop = first + share + (block < extra).astype(np.int32)
 
     def move_run(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        start, segment = carry
-        end, read, at = jnp.minimum(ends[segment], stop), reads[segment], writes[segment]
-        for size in sorted({tile, 1}, reverse=True):
+        start, i = carry
+        segment, end = [x[i] for x in vectors], jnp.minimum(ends[i], stop)
+        before = ends[i] - sizes.tiles(segment[0])
+        lax.fori_loop(start - before, end - before, lambda j, _: move(segment, j), None)
+        return end, i + 1
 
-            def move(i: Array, _: None, size: int = size, start: Array = start) -> None:
-                number = start + i * size
-                if source:
-                    values = source[0][pl.ds(number + read, size)]
-                else:
-                    values = jnp.zeros((size, out.shape[1]), out.dtype)
-                out[pl.ds(number + at, size)] = values
-
-            iterations = lax.div(end - start, np.int32(size))
-            lax.fori_loop(np.int32(0), iterations, move, None)
-            start += iterations * size
-        return end, segment + 1
-
-    lax.while_loop(lambda carry: carry[0] < stop, move_run, (first, find_segment(ends, first)))
+    @pl.when(first < stop)
+    def _() -> None:
+        lax.while_loop(lambda carry: carry[0] < stop, move_run, (first, find_segment(ends, first)))
 
 
-IMPLEMENTATION = _MosaicGPU("cuda", _DTYPES, write)
+def _move_tile(
+    sizes: _Sizes, longest: int, plain: bool, source: Any, out: Any, segment: Any, tile: Array
+) -> None:
+    (n, read, at), start = (x * sizes.row for x in segment), tile * sizes.tile
+    # A last tile that is too short for a load takes some of the one before.
+    last = n - sizes.least
+    stop = jnp.where(n - start <= sizes.tile, n, jnp.minimum(start + sizes.tile, last))
+    start = jnp.minimum(start, last)
+
+    def move(size: int, *starts: Array) -> None:
+        def load(start: Array) -> Array:
+            shape = size, sizes.unit_bytes
+            x = jnp.zeros(shape, np.uint8) if source is None else source[pl.ds(read + start, size)]
+            vector = min(math.prod(shape) // THREADS, sizes.unit_bytes, VECTOR_BYTES)
+            return x if plain else plgpu.layout_cast(x, plgpu.Layout.WG_STRIDED(shape, vector))
+
+        for start, x in [(start, load(start)) for start in starts]:
+            out[pl.ds(at + start, size)] = x
+
+    size, length = sizes.least, stop - start
+    pl.when(length == size)(functools.partial(move, size, start))
+    while size < min(sizes.tile, longest * sizes.row):
+        fits = (size < length) & (length <= 2 * size)
+        pl.when(fits)(functools.partial(move, size, start, stop - size))
+        size *= 2
+
+
+IMPLEMENTATION = _MosaicGPU("cuda", write)

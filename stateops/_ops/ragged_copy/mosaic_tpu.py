@@ -16,10 +16,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from stateops._core.segments import Segments
-from stateops._ops.ragged_copy import slices
+from stateops._core.tracing import type_like
+from stateops._ops.ragged_copy import scatter, slices
 from stateops._ops.ragged_copy.backend import Action, flat
 from stateops._ops.ragged_copy.case import Case
-from stateops._ops.ragged_copy.pallas import PallasBackend, output_like
+from stateops._ops.ragged_copy.pallas import PallasBackend
 
 _LANES = 128
 _IN_FLIGHT = 8
@@ -36,6 +37,9 @@ def _tile_rows(dtype: Any) -> int:
 
 
 class _MosaicTPU(PallasBackend):
+    def moves(self, dtype: np.dtype) -> bool:
+        return dtype.name in _DTYPES
+
     def obstacle(self, case: Case) -> str | None:
         dtype, inner = case.dtype, case.inner
         if why := super().obstacle(case):
@@ -69,7 +73,7 @@ class _MosaicTPU(PallasBackend):
 
     def add(self, case: Case, source: Array, destination: Array, segments: Segments) -> Array:
         if slices.tpu_retiles(case):
-            return super().add(case, source, destination, segments)
+            return scatter.write(source, destination, segments, "add")
         # Prefer slices here: XLA copies the array to gather very wide rows from it.
         return slices.write(source, destination, segments, "add", on_cpu=False)
 
@@ -106,7 +110,7 @@ def write(
 
     call = pl.pallas_call(
         ragged_copy,
-        output_like(arrays[0]),
+        type_like(arrays[0]),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=3,
             grid=(1,),
@@ -201,4 +205,4 @@ def _widen(x: Array) -> Array:
     return lax.bitcast_convert_type(x, _integer(x)).astype(np.int32)
 
 
-IMPLEMENTATION = _MosaicTPU("tpu", _DTYPES, write)
+IMPLEMENTATION = _MosaicTPU("tpu", write)

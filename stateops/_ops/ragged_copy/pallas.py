@@ -1,11 +1,13 @@
 """What the Pallas back ends share."""
 
-from collections.abc import Callable, Set
+import abc
+from collections.abc import Callable
 
-import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from stateops._core.segments import Segments
+from stateops._core.segments import Segments, clip
 from stateops._ops.ragged_copy import scatter
 from stateops._ops.ragged_copy.backend import GATHERS_SHARDS, Action, Backend
 from stateops._ops.ragged_copy.case import Case
@@ -16,19 +18,22 @@ class PallasBackend(Backend):
 
     Args:
         platform: The platform that it compiles for.
-        dtypes: The names of the dtypes that it moves.
         write: `write(source, destination, segments, action, interpret)`, which copies or zeroes.
     """
 
-    def __init__(self, platform: str, dtypes: Set[str], write: Callable[..., Array]) -> None:
-        self.platform, self.dtypes, self._write = platform, dtypes, write
+    def __init__(self, platform: str, write: Callable[..., Array]) -> None:
+        self.platform, self._write = platform, write
+
+    @abc.abstractmethod
+    def moves(self, dtype: np.dtype) -> bool:
+        """Whether it takes arrays of `dtype`."""
 
     def obstacle(self, case: Case) -> str | None:
         if case.target.platform not in ("cpu", self.platform):
             return f"it doesn't run on {case.target.platform}"
         if case.target.partitioned:
             return GATHERS_SHARDS
-        if case.dtype.name not in self.dtypes:
+        if not self.moves(case.dtype):
             return f"it doesn't move {case.dtype}"
         return super().obstacle(case)
 
@@ -44,9 +49,7 @@ class PallasBackend(Backend):
 
     def add(self, case: Case, source: Array, destination: Array, segments: Segments) -> Array:
         """Sums with XLA's own operations, since blocks that add to one row would race."""
-        return scatter.write(source, destination, segments, "add")
-
-
-def output_like(x: Array) -> jax.ShapeDtypeStruct:
-    """The type of a kernel's output. Inside `shard_map`, Pallas needs its manual axes too."""
-    return jax.ShapeDtypeStruct(x.shape, x.dtype, manual_axis_type=jax.typeof(x).manual_axis_type)
+        if self.clips(case):
+            rows = source.shape[segments.axis], destination.shape[segments.axis]
+            segments = clip(jnp, rows, *segments)
+        return scatter.write_at_once(source, destination, segments, "add")

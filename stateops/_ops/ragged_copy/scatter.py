@@ -1,4 +1,4 @@
-"""The ragged copy as a gather and a scatter of rows, in a few large chunks.
+"""The ragged copy as a gather and a scatter of rows, at once or in a few large chunks.
 
 Batch axes stay axes, so that XLA can partition the work along any sharding.
 """
@@ -34,8 +34,10 @@ class _Scatter(Backend):
     def kernel(
         self, case: Case, source: Array, destination: Array, segments: Segments, action: Action
     ) -> Array:
-        kernel = write_partitioned if case.target.partitioned else write
-        return kernel(source, destination, segments, action)
+        fixed = case.target.host_runs_control_flow
+        if case.target.partitioned:
+            return write_partitioned(source, destination, segments, action, fixed)
+        return (write_at_once if fixed else write)(source, destination, segments, action)
 
 
 IMPLEMENTATION = _Scatter()
@@ -43,14 +45,34 @@ IMPLEMENTATION = _Scatter()
 
 def write(source: Array, destination: Array, segments: Segments, action: Action) -> Array:
     """Numbers the rows to move, and moves them a chunk at a time. See `Backend.kernel`."""
-    fetch = functools.partial(_gather, source) if action != "zero" else lambda _: 0
-    return _until_done(fetch, destination, segments, action, _chunks(source, destination, segments))
+    chunks = _chunks(source, destination, segments)
+    return _until_done(_fetch(source, action), destination, segments, action, chunks)
+
+
+def write_at_once(source: Array, destination: Array, segments: Segments, action: Action) -> Array:
+    """As `write`, with no loop: one scatter of the most rows that can move, which skips the rest.
+
+    A GPU fuses the gather into it, and touches only the rows that do move.
+    """
+    axis, fetch = segments.axis, _fetch(source, action)
+    longest = min(source.shape[axis], destination.shape[axis])
+    bounded, most = _bounded(source, destination, segments, action)
+    if most < segments.n.shape[-1] * longest:
+        rows = _number(bounded, _ends(bounded), np.int32(0), most, unroll=True)
+    else:
+        n, read, at = (x[..., None] for x in segments)
+        step = lax.broadcasted_iota(np.int32, (*segments.n.shape, longest), axis + 1)
+        rows = [x.reshape(*x.shape[:axis], -1) for x in (read + step, at + step, step < n)]
+    return _move(fetch, destination, rows, action, unique=action != "add")
 
 
 def write_partitioned(
-    source: Array, destination: Array, segments: Segments, action: Action
+    source: Array, destination: Array, segments: Segments, action: Action, fixed: bool
 ) -> Array:
-    """As `write`, with nothing in it that makes the shards of a batch or of a row communicate."""
+    """As `write`, with nothing in it that makes the shards of a batch or of a row communicate.
+
+    With `fixed`, the trip count of its loop is static.
+    """
     axis, chunks = segments.axis, _chunks(source, destination, segments)
 
     def fetch(index: Array) -> Array:
@@ -61,18 +83,43 @@ def write_partitioned(
         # Or XLA would move the cast to bits out of the loop, and make it for the whole source.
         return _gather_bits(*lax.optimization_barrier((source, index)))
 
-    if not axis:
+    if not axis and not fixed:
         return _until_done(fetch, destination, segments, action, chunks)
     # A dynamic trip count would need a collective, so use the largest that can be needed.
-    rows = source.shape[axis], destination.shape[axis]
-    most = min(segments.n.shape[-1] * min(rows), rows[action != "add"])
+    segments, most = _bounded(source, destination, segments, action)
     iterations, ends = -(-most // chunks[0]), _ends(segments)
     chunk = -(-most // iterations)
 
     def move_chunk(i: Array, buffer: Array) -> Array:
-        return _move(fetch, buffer, segments, ends, action, i * chunk, chunk)
+        return _move(fetch, buffer, _number(segments, ends, i * chunk, chunk, fixed), action)
 
     return lax.fori_loop(0, iterations, move_chunk, destination, unroll=iterations == 1)
+
+
+def _fetch(source: Array, action: Action) -> _Fetch:
+    return functools.partial(_gather, source) if action != "zero" else lambda _: 0
+
+
+def _bounded(
+    source: Array, destination: Array, segments: Segments, action: Action
+) -> tuple[Segments, int]:
+    """The segments, and the most rows that they move in each batch element."""
+    rows = source.shape[segments.axis], destination.shape[segments.axis]
+    most, written = segments.n.shape[-1] * min(rows), rows[action != "add"]
+    if most <= written:
+        return segments, most
+    # Overlapping writes would use up the rows that are counted for the other segments.
+    if action == "add":
+        return _disjoint(segments.reversed()).reversed(), written
+    return _disjoint(segments), written
+
+
+def _disjoint(segments: Segments) -> Segments:
+    """The segments in the order of their writes, without the rows that an earlier one writes."""
+    at, n, read = lax.sort((segments[2], *segments[:2]), is_stable=False)
+    reach = lax.cummax(at + n, segments.axis)
+    skipped = jnp.clip(jnp.pad(reach[..., :-1], [(0, 0)] * segments.axis + [(1, 0)]) - at, 0, n)
+    return Segments(n - skipped, read + skipped, at + skipped)
 
 
 def _ends(segments: Segments) -> Array:
@@ -87,7 +134,7 @@ def _until_done(
 
     def move_chunk(carry: tuple[Array, Array], chunk: int) -> tuple[Array, Array]:
         done, buffer = carry
-        buffer = _move(fetch, buffer, segments, ends, action, done, chunk)
+        buffer = _move(fetch, buffer, _number(segments, ends, done, chunk), action)
         return done + jnp.minimum(chunk, total - done), buffer
 
     carry = jnp.int32(0), destination
@@ -102,24 +149,26 @@ def _until_done(
     return carry[1]
 
 
-def _move(
-    fetch: _Fetch,
-    buffer: Array,
-    segments: Segments,
-    ends: Array,
-    action: Action,
-    first: Array,
-    chunk: int,
-) -> Array:
-    """Moves the rows numbered from `first`, `chunk` of them in each batch element."""
-    axis = segments.axis
-    locate = functools.partial(_locate, (first + jnp.arange(chunk)).astype(np.int32))
-    for _ in range(axis):
+def _number(
+    segments: Segments, ends: Array, first: Any, count: int, unroll: bool = False
+) -> list[Array]:
+    """`_locate` for the rows numbered from `first`, `count` of them in each batch element."""
+    locate = functools.partial(_locate, unroll, (first + jnp.arange(count)).astype(np.int32))
+    for _ in range(segments.axis):
         locate = jax.vmap(locate)
-    reads, writes, valid = locate(ends, segments)
+    return locate(ends, segments)
+
+
+def _move(
+    fetch: _Fetch, buffer: Array, located: list[Array], action: Action, unique: bool = False
+) -> Array:
+    """Moves the rows that `_locate` found. A GPU stores `unique` ones without atomics."""
+    reads, writes, valid = located
+    axis = reads.ndim - 1
     rows = jnp.asarray(fetch(jnp.where(valid, reads, 0))).astype(buffer.dtype)
     rows = jnp.broadcast_to(rows, reads.shape + buffer.shape[axis + 1 :])
-    return _scatter(buffer, jnp.where(valid, writes, buffer.shape[axis]), rows, action == "add")
+    outside = ~lax.broadcasted_iota(np.int32, reads.shape, axis) if unique else buffer.shape[axis]
+    return _scatter(buffer, jnp.where(valid, writes, outside), rows, action == "add", unique)
 
 
 def _chunks(source: Array, destination: Array, segments: Segments) -> list[int]:
@@ -133,13 +182,13 @@ def _chunks(source: Array, destination: Array, segments: Segments) -> list[int]:
     return sorted({min(likely, max(1, size // row_bytes)) for size in _CHUNK_BYTES}, reverse=True)
 
 
-def _locate(numbers: Array, ends: Array, segments: Segments) -> tuple[Array, Array, Array]:
+def _locate(unroll: bool, numbers: Array, ends: Array, segments: Segments) -> list[Array]:
     """The source row and destination row of each numbered row, and whether there is such a row."""
-    method = "compare_all" if len(ends) <= 32 else "scan"
+    method = "compare_all" if len(ends) <= 32 else "scan_unrolled" if unroll else "scan"
     which = jnp.searchsorted(ends, numbers, side="right", method=method)
     n, read, at, end = (x.at[which].get(mode="clip") for x in (*segments, ends))
     step = numbers - (end - n)
-    return read + step, at + step, (step >= 0) & (step < n)
+    return [read + step, at + step, (step >= 0) & (step < n)]
 
 
 def _by_batch(x: Array, axis: int) -> tuple[Array, tuple[int, ...]]:
@@ -172,7 +221,7 @@ def _gather_bits(x: Array, index: Array) -> Array:
     return lax.bitcast_convert_type(_gather(bits, index), x.dtype)
 
 
-def _scatter(x: Array, index: Array, rows: Array, add: bool) -> Array:
+def _scatter(x: Array, index: Array, rows: Array, add: bool, unique: bool) -> Array:
     shape = x.shape
     x, own = _by_batch(x, index.ndim - 1)
     numbers = lax.ScatterDimensionNumbers(
@@ -183,4 +232,5 @@ def _scatter(x: Array, index: Array, rows: Array, add: bool) -> Array:
         scatter_indices_batching_dims=own,
     )
     scatter = lax.scatter_add if add else lax.scatter
-    return scatter(x, index[..., None], rows, numbers, mode="drop").reshape(shape)
+    x = scatter(x, index[..., None], rows, numbers, unique_indices=unique, mode="drop")
+    return x.reshape(shape)

@@ -10,19 +10,22 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
+from stateops._core import bits
 from stateops._core.segments import Segments
-from stateops._ops.ragged_copy.backend import Action
-from stateops._ops.ragged_copy.balance import BLOCKS, find_segment, numbered
+from stateops._core.tracing import type_like
+from stateops._ops.ragged_copy.backend import Action, flat
+from stateops._ops.ragged_copy.balance import BLOCKS, find_segment
 from stateops._ops.ragged_copy.case import Case
-from stateops._ops.ragged_copy.pallas import PallasBackend, output_like
+from stateops._ops.ragged_copy.pallas import PallasBackend
 
 _TILE_BYTES = 16 << 10
 _TILE_ROWS = 512  # each row of a tile searches for its segment, which takes registers
-_DTYPES = {"bfloat16", "float8_e5m2"} | {f"float{bits}" for bits in (16, 32, 64)}
-_DTYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 
 
 class _Triton(PallasBackend):
+    def moves(self, dtype: np.dtype) -> bool:
+        return bits.has_bytes(dtype)
+
     def obstacle(self, case: Case) -> str | None:
         target = case.target
         if why := super().obstacle(case):
@@ -49,21 +52,25 @@ def write(
     while columns > 32 and -width % columns > width // 4:
         columns //= 2
     tile = min(elements // columns, _TILE_ROWS), columns
-    buffer = destination.reshape(-1, width)
+    # Triton lacks most kinds of float8.
+    dtype = np.dtype(f"uint{8 * destination.dtype.itemsize}")
+    buffer = bits.view(destination, dtype).reshape(-1, width)
     most = pl.cdiv(len(buffer), tile[0]) * pl.cdiv(width, columns)
-    sources = [source.reshape(-1, width)] if action == "copy" else []
+    sources = [bits.view(source, dtype).reshape(-1, width)] if action == "copy" else []
     call = pl.pallas_call(
         functools.partial(_kernel, tile),
-        output_like(buffer),
+        type_like(buffer),
         grid=(min(BLOCKS, most),),
         input_output_aliases={0: 0},
         compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=1),
         interpret=interpret,
         name=f"ragged_{action}",
     )
-    return call(buffer, *numbered(source, destination, segments), *sources).reshape(
-        destination.shape
-    )
+    # The rows to move are numbered. To a number, its segment adds an offset for each array.
+    n, reads, writes = flat(source, destination, segments)
+    ends = jnp.cumsum(n, dtype=np.int32)
+    result = call(buffer, ends, reads - (ends - n), writes - (ends - n), *sources)
+    return bits.view(result.reshape(destination.shape), destination.dtype)
 
 
 def _kernel(tile: tuple[int, int], _: Any, ends: Any, reads: Any, writes: Any, *refs: Any) -> None:
@@ -91,4 +98,4 @@ def _kernel(tile: tuple[int, int], _: Any, ends: Any, reads: Any, writes: Any, *
     lax.fori_loop(np.int32(0), (tiles - block + blocks - 1) // blocks, move, None)
 
 
-IMPLEMENTATION = _Triton("cuda", _DTYPES, write)
+IMPLEMENTATION = _Triton("cuda", write)

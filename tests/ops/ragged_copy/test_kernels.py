@@ -19,7 +19,7 @@ from versions import holds, only_if
 
 import stateops as so
 from stateops._core.segments import Segments, clip
-from stateops._ops.ragged_copy import mosaic_gpu, mosaic_tpu
+from stateops._ops.ragged_copy import mosaic_gpu, mosaic_tpu, scatter
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -59,6 +59,8 @@ def strict(module, action="copy"):
         (mosaic_tpu, (8448,), "int8"),  # in two halves
         pytest.param(mosaic_gpu, (3, 128), "float32", marks=needs_gpu_interpreter),
         pytest.param(mosaic_gpu, (8192,), "int32", marks=needs_gpu_interpreter),
+        pytest.param(mosaic_gpu, (1152,), "bfloat16", marks=needs_gpu_interpreter),
+        pytest.param(mosaic_gpu, (131,), "int8", marks=needs_gpu_interpreter),
         pytest.param(triton, (5000,), "float32", marks=needs_triton),
     ],
     ids=lambda x: getattr(x, "__name__", str(x)).split(".")[-1],
@@ -90,6 +92,45 @@ def test_blocks_share_out_uneven_segments(name, n):
     assert_bits(result, reference(source, destination, *vectors))
 
 
+@needs_gpu_interpreter
+@pytest.mark.parametrize("width", [128, 1152, 131])
+@pytest.mark.sweep(1)
+def test_blocks_that_take_runs_of_tiles_do_not_race(monkeypatch, capfd, width):
+    monkeypatch.setattr(mosaic_gpu, "_GRID", 5)
+    source, destination = noise((150, width), "int8"), noise((400, width), "int8", 1)
+    vectors = np.array([[150, 0, 1, 33, 0, 129], [0, 0, 149, 7, 3, 2], [1, 9, 0, 151, 0, 271]])
+    result = strict(mosaic_gpu)(source, destination, clip(np, (150, 400), *vectors))
+    assert_bits(result, reference(source, destination, *vectors))
+    assert "RACE" not in capfd.readouterr().out.upper()
+
+
+@pytest.mark.parametrize("count", [1, 6, 40])
+@pytest.mark.sweep(1)
+def test_one_scatter_copies_zeroes_and_sums(count):
+    source, destination = (np.arange(3 * r, dtype="f").reshape(r, 3) + r for r in (20, 50))
+
+    @jax.jit
+    def run(table):
+        write = functools.partial(scatter.write_at_once, source, destination, table)
+        summed = scatter.write_at_once(destination, 0 * source, table.reversed(), "add")
+        return write("copy"), write("zero"), summed
+
+    @given(vectors=segments((20, 50), np.int32, count=count))
+    def check(vectors):
+        table, summed = clip(np, (20, 50), *vectors), 0 * source
+        for n, read, at in zip(*table, strict=True):
+            summed[read : read + n] += destination[at : at + n]
+        written = [reference(x, destination, *vectors) for x in (source, 0 * source)]
+        jax.tree.map(assert_bits, run(table), (*written, summed))
+
+    check()
+
+
+def test_overlapping_writes_take_no_rows_from_another_segment_of_one_scatter():
+    source, table = jnp.arange(1, 9), Segments(*jnp.array([[6, 6, 2], [0, 0, 6], [0, 0, 6]]))
+    assert_bits(scatter.write_at_once(source, 0 * source, table, "copy"), source)
+
+
 def run_unchecked(module, n, read, at, inner=(8, 128)):
     source, destination = (jnp.ones((rows, *inner)) for rows in (8, 16))
     table = Segments(*(np.array(x, np.int32) for x in (n, read, at)))
@@ -102,7 +143,8 @@ def run_unchecked(module, n, read, at, inner=(8, 128)):
 @pytest.mark.parametrize(
     "module", [mosaic_tpu, pytest.param(mosaic_gpu, marks=needs_gpu_interpreter)]
 )
-def test_the_detectors_catch_a_read_out_of_bounds(module):
+def test_the_detectors_catch_a_read_out_of_bounds(module, monkeypatch):
+    monkeypatch.setattr(mosaic_gpu, "clip", lambda _, rows, *vectors: Segments(*vectors))
     with pytest.raises(Exception, match=r"(?i)out-of-bounds"):
         run_unchecked(module, [4], [6], [0])
 
@@ -140,7 +182,7 @@ def test_the_detectors_catch_a_kernel_that_does_not_wait(monkeypatch, capfd):
     ("kind", "platform", "inner", "call"),
     [
         ("NVIDIA H100", "cuda", (8, 128), "mosaic_gpu"),
-        pytest.param("NVIDIA H100", "cuda", (200,), "triton", marks=needs_triton),
+        pytest.param("NVIDIA H100", "cuda", (50,), "triton", marks=needs_triton),
         ("TPU v5 lite", "tpu", (8, 128), "tpu_custom_call"),
         ("TPU v6 lite", "tpu", (256,), "tpu_custom_call"),
     ],
