@@ -8,6 +8,7 @@ import pytest
 # For each behaviour of JAX or XLA, the first version that has it and the first that doesn't.
 TABLE = {
     "Pallas has Triton": (None, (0, 12, 2)),
+    "Mosaic GPU has an interpreter": ((0, 11, 2), None),
     "Mosaic GPU knows Ampere": ((0, 11, 2), None),
     "a CPU compiles a loop of wide slices into one kernel": ((0, 12, 0), None),
     "a CPU runs programs on float8_e5m3fnu": ((0, 12, 2), None),

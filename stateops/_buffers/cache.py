@@ -145,7 +145,8 @@ class Cache(sequences.Rows, Displayed):
             bias: Is added to the scores. It broadcasts to `[slots, q_heads, T, capacity]`, where
                 for packed queries `T` counts all the tokens.
             mask: Booleans that broadcast as `bias` does. A query sees only rows that are true.
-            implementation: `"native"`, `"blocks"` or `"xla"`. `None` takes the fastest that fits.
+            implementation: `"native"`, `"blocks"` or `"xla"`, of which `None` takes the fastest
+                that fits; or on a GPU `"mosaic_gpu"` or `"cudnn"`, and on a TPU `"ragged_paged"`.
 
         Returns:
             An array like `q`, with a last axis of `value_dim`. It is zero for padding and for a
@@ -175,8 +176,8 @@ class Cache(sequences.Rows, Displayed):
             "bias": _read_logits(bias, "bias", scores, "[slots, q_heads, T, capacity]"),
             "mask": _read_logits(mask, "mask", scores, "[slots, q_heads, T, capacity]"),
         }
-        sizes = self.capacity, self.value_dim
-        options = Options(*sizes, bool(causal), _read_soft_cap(soft_cap), implementation)
+        static = bool(causal), window if isinstance(window, int) else None, _read_soft_cap(soft_cap)
+        options = Options(self.capacity, self.value_dim, *static, implementation)
         n, layer = self._read_counts(n, q), self._read_layer(layer)
         return sequences.attend(self, q, n, layer, given, options)
 

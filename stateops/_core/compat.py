@@ -52,6 +52,22 @@ def mosaic_gpu_knows_ampere() -> bool:
     return importlib.import_module("jax.experimental.mosaic.gpu.utils")._infer_arch()[0] == 8
 
 
+def mosaic_gpu_load(ref: Any) -> Any:
+    """All of a ref to global memory, for any layout. Older versions of `load` need an index."""
+    load = importlib.import_module("jax.experimental.pallas.mosaic_gpu").load
+    return load(ref, *[()] * (_VERSION < (0, 11, 2)), optimized=False)
+
+
+def mosaic_gpu_store(ref: Any, value: Any) -> None:
+    """Fills a ref to global memory from any layout. Newer versions do that only if told to."""
+    if _VERSION < (0, 12):
+        ref[...] = value
+    else:
+        importlib.import_module("jax.experimental.pallas.mosaic_gpu").store(
+            ref, value, optimized=False
+        )
+
+
 def with_thread_settings(fun: Callable[[], Any]) -> Callable[[], Any]:
     """`fun` for a new thread, with this one's JAX settings, which key every compilation cache."""
     settings = (x for x in vars(_config).values() if isinstance(x, _config.config_ext.Config))

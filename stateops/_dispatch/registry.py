@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from stateops._dispatch.target import Target
 
 ANY_PLATFORM = None
+BY_NAME = ()  # the automatic choice never considers it
 
 
 class Call(Protocol):

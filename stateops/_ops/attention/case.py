@@ -6,11 +6,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from stateops._dispatch.registry import Implementation
 from stateops._dispatch.target import Target
+
+GATHERS_SHARDS = "it would gather a cache that is sharded outside shard_map"
 
 
 class Operands(NamedTuple):
@@ -49,6 +52,18 @@ class Operands(NamedTuple):
         return self.k.shape[-3] if self.table is None else self.k.shape[-2] // 2
 
     @property
+    def held_layer(self) -> Any:
+        """The nearest layer that exists. Like `pages`, it is for operands without batch axes."""
+        last = self.lengths.shape[1] - 1
+        return np.int32(0) if self.layer is None else jnp.clip(self.layer, 0, last)
+
+    @property
+    def pages(self) -> Array:
+        """The index in `k` of each page of each slot. Pages that a slot lacks are in bounds."""
+        count = len(self.k) // self.table.shape[1]
+        return self.held_layer * count + jnp.clip(self.table[:, self.held_layer], 0, count - 1)
+
+    @property
     def sum_dtype(self) -> Any:
         return np.float64 if np.float64 in (self.q.dtype, self.k.dtype) else np.float32
 
@@ -60,6 +75,7 @@ class Options:
     capacity: int
     value_dim: int
     causal: bool
+    window: int | None  # `Operands.window` again, if it is a Python int
     soft_cap: float | None
     implementation: str | None
 
@@ -79,6 +95,21 @@ class Backend(Implementation[Case], abc.ABC):
     @abc.abstractmethod
     def attend(self, case: Case, x: Operands) -> Array:
         """The result, like `x.q` with a last axis of `value_dim`."""
+
+
+class KernelBackend(Backend):
+    """A kernel for one accelerator. On a CPU, an interpreter or a stand-in runs in its place."""
+
+    platform: str
+
+    def obstacle(self, case: Case) -> str | None:
+        if case.target.platform not in ("cpu", self.platform):
+            return f"it doesn't run on {case.target.platform}"
+        if case.target.partitioned:
+            return GATHERS_SHARDS
+        if case.types.batch_axes:
+            return "it doesn't run under vmap"
+        return None if case.types.sum_dtype == np.float32 else "it doesn't sum in float64"
 
 
 def over_batch(fun: Callable[[Operands], Array], x: Operands) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from stateops._native import library
-from stateops._ops.attention.case import Backend, Case, Operands
+from stateops._ops.attention.case import GATHERS_SHARDS, Backend, Case, Operands
 
 # In the order of `Format` in attention.h.
 _FORMATS = ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "int8")
@@ -20,7 +20,7 @@ class _Native(Backend):
         if case.target.exported:
             return "a call to the native library can't be exported"
         if case.target.partitioned:
-            return "it would gather a cache that is sharded outside shard_map"
+            return GATHERS_SHARDS
         if case.types.sum_dtype != np.float32:
             return "it doesn't sum in float64"
         if case.types.k.dtype.name not in _FORMATS:

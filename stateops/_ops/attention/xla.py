@@ -1,6 +1,5 @@
 """Attention in plain JAX, with no loop. It is the reference, and gives every derivative."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +11,11 @@ from stateops._core.segments import end_to_end
 from stateops._core.tracing import broadcasting
 from stateops._ops.attention.case import Backend, Case, Operands, Options, over_batch
 
-_einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+_MOST_FUSED = 8  # queries for one head of keys; with more, a matrix product is worth its copy
+_RUN = 16  # the most rows over which XLA fuses a sum with several results
+
+# From `[tiles, heads, group, T, n]` and rows, to sums over the given axis of the rows, of size `n`.
+Product = Callable[[Array, Array, int], Array]
 
 
 class Tiles(NamedTuple):
@@ -23,6 +26,11 @@ class Tiles(NamedTuple):
     stop: Array  # to here
     slot: Array | None  # `[tiles]`, or `None` if each slot is one tile
     token: Array  # `[tiles, T]`, the index of each query among packed ones
+
+    def sees(self, start: Any, count: int) -> Array:
+        """Which query sees which of `count` rows, `[tiles, T, count]`."""
+        position = start + jnp.arange(count, dtype=np.int32)[None, None]
+        return (self.first[..., None] <= position) & (position < self.stop[..., None])
 
 
 class Sums(NamedTuple):
@@ -57,22 +65,18 @@ def _of_tiles(a: Array, slot: Array | None) -> Array:
     return a if slot is None else a[slot]
 
 
-def _layer(x: Operands) -> Any:
-    return np.int32(0) if x.layer is None else jnp.clip(x.layer, 0, x.lengths.shape[1] - 1)
-
-
 @broadcasting()
 def attend(x: Operands, options: Options, over_rows: Callable[[Tiles], Sums]) -> Array:
     """Attention, given a function that sums over all the rows that some queries see."""
     slot, token, t, n = _tile(x)
-    length, dropped = (_of_tiles(a[:, _layer(x), None], slot) for a in (x.lengths, x.dropped))
+    length, dropped = (_of_tiles(a[:, x.held_layer, None], slot) for a in (x.lengths, x.dropped))
     real, first, stop = t < n, 0 * t, length + 0 * t
     if options.causal:
         stop = length + dropped - n + t + 1
         first = first if x.window is None else stop - jnp.clip(x.window, 0, stop)
     # If a slot has fewer than `n` rows, nothing says which query has which.
     held = real & ((stop > t) & (stop <= length) if options.causal else dropped == 0)
-    held &= True if x.layer is None else x.layer == _layer(x)
+    held &= True if x.layer is None else x.layer == x.held_layer
 
     q = x.q.at[token].get(mode="clip") if x.packed else x.q
     q = jnp.where(held[..., None, None], q.astype(x.sum_dtype), 0) * x.scale
@@ -93,6 +97,19 @@ def attend(x: Operands, options: Options, over_rows: Callable[[Tiles], Sums]) ->
     return zeros.at[jnp.where(real, token, len(x.q))].set(out, mode="drop")
 
 
+def attend_by_library(x: Operands, options: Options, over_rows: Callable[[Tiles], Array]) -> Array:
+    """Attention, given a function that takes the whole softmax and applies the default scale.
+
+    At that scale the queries come to it as they were given, so it can narrow them without loss.
+    """
+
+    def sums(tiles: Tiles) -> Sums:
+        ones = jnp.ones_like(tiles.q[..., :1])
+        return Sums(0 * ones, ones, over_rows(tiles).astype(ones.dtype))
+
+    return attend(x._replace(scale=x.scale / np.float32(x.q.shape[-1] ** -0.5)), options, sums)
+
+
 @broadcasting()
 def read(x: Operands, options: Options, tiles: Tiles, start: Any, count: int) -> list[Array]:
     """The keys and values at `count` positions, `[tiles, heads, count, ...]`, zero if unseen."""
@@ -101,11 +118,11 @@ def read(x: Operands, options: Options, tiles: Tiles, start: Any, count: int) ->
 
     def rows(stored: Array, odd: int) -> Array:
         if x.table is None:
-            at = _layer(x) * options.capacity + start
+            at = x.held_layer * options.capacity + start
             return _of_tiles(lax.dynamic_slice_in_dim(stored, at, count, 2), tiles.slot)
-        pages, size = len(stored) // x.table.shape[1], stored.shape[1]
-        page = _of_tiles(x.table[:, _layer(x)], tiles.slot)[:, position // size]
-        found = stored[_layer(x) * pages + jnp.clip(page, 0, pages - 1), position % size]
+        size = stored.shape[1]
+        page = _of_tiles(x.pages, tiles.slot)[:, position // size]
+        found = stored[page, position % size]
         return found.reshape(*page.shape, x.heads, 2, -1)[:, :, :, odd].swapaxes(1, 2)
 
     def dense(stored: Array, scales: Array | None, odd: int, width: int) -> Array:
@@ -117,34 +134,77 @@ def read(x: Operands, options: Options, tiles: Tiles, start: Any, count: int) ->
     return [dense(x.k, x.k_scales, 0, x.q.shape[-1]), dense(*v, 1, options.value_dim)]
 
 
+def tiled_bias(x: Operands, tiles: Tiles, start: Any, count: int) -> Array:
+    """The bias of `count` rows, which broadcasts to `[tiles, heads, group, T, count]`."""
+    bias = lax.dynamic_slice_in_dim(x.bias, start, count, 3)
+    if tiles.slot is not None:  # an axis of size 1 clips every index to 0
+        bias = bias.at[tiles.slot[:, None], :, tiles.token].get(mode="clip").swapaxes(1, 2)
+    return bias.reshape(len(bias), min(x.heads, bias.shape[1]), -1, *bias.shape[2:])
+
+
+def _matrix_product(a: Array, rows: Array, axis: int) -> Array:
+    numbers = ((4,), (axis,)), ((0, 1), (0, 1))
+    return lax.dot_general(a, rows, numbers, precision=lax.Precision.HIGHEST)
+
+
+def _fused_product(a: Array, rows: Array, axis: int) -> Array:
+    """As one reduction with a result for each query.
+
+    A GPU fuses the gather, the cast and the mask of the rows into that, and reads them once. For a
+    matrix product it first writes them out in float32.
+    """
+    shape, count = a.shape[:-1], a.shape[2] * a.shape[3]
+    if count > _MOST_FUSED:
+        return _matrix_product(a, rows, axis)
+
+    def in_runs(x: Array, axis: int) -> Array:
+        x = jnp.pad(x, [(0, -n % _RUN * (i == axis)) for i, n in enumerate(x.shape)])
+        return x.reshape(*x.shape[:axis], -1, _RUN, *x.shape[axis + 1 :])
+
+    a = a.reshape(*shape[:2], count, -1)
+    if axis == 2:
+        a, rows = in_runs(a, 3), in_runs(rows, 2)
+    terms = [
+        jnp.expand_dims(query, 4 if axis == 2 else 2) * rows for query in jnp.unstack(a, axis=2)
+    ]
+    zeros = [np.zeros((), a.dtype)] * count
+    sums = lax.reduce(terms, zeros, lambda *sides: list(map(lax.add, *sides)), [3])
+    if axis == 2:
+        sums = [x.sum(2) for x in lax.optimization_barrier(sums)]
+    return jnp.stack(sums, 2).reshape(*shape, -1)
+
+
 @broadcasting()
-def sums_over(x: Operands, options: Options, tiles: Tiles, start: Any, k: Array, v: Array) -> Sums:
+def sums_over(
+    x: Operands,
+    options: Options,
+    tiles: Tiles,
+    start: Any,
+    k: Array,
+    v: Array,
+    product: Product = _matrix_product,
+) -> Sums:
     """The softmax over the rows `k` and `v`, which begin at position `start`."""
-    position = start + jnp.arange(k.shape[2], dtype=np.int32)
-    visible = (tiles.first[..., None] <= position) & (position < tiles.stop[..., None])
-    visible = visible[:, None, None]
-    scores = _einsum("bhgtd,bhrd->bhgtr", tiles.q, k)
+    visible = tiles.sees(start, k.shape[2])[:, None, None]
+    scores = product(tiles.q, k, 3)
     if options.soft_cap is not None:
         scores = options.soft_cap * jnp.tanh(scores / options.soft_cap)
     if x.bias is not None:
-        bias = lax.dynamic_slice_in_dim(x.bias, start, len(position), 3)
-        if tiles.slot is not None:  # an axis of size 1 clips every index to 0
-            bias = bias.at[tiles.slot[:, None], :, tiles.token].get(mode="clip").swapaxes(1, 2)
-        bias = bias.reshape(len(bias), min(x.heads, bias.shape[1]), -1, *bias.shape[2:])
+        bias = tiled_bias(x, tiles, start, k.shape[2])
         scores, visible = scores + bias, visible & (bias != -np.inf)
     scores = jnp.where(visible, scores, -np.inf)
     peak = lax.stop_gradient(scores.max(-1, keepdims=True, initial=jnp.finfo(scores.dtype).min))
     weights = jnp.exp(scores - peak)
-    return Sums(peak, weights.sum(-1, keepdims=True), _einsum("bhgtr,bhrd->bhgtd", weights, v))
+    return Sums(peak, weights.sum(-1, keepdims=True), product(weights, v, 2))
 
 
-def reference(options: Options, x: Operands) -> Array:
+def reference(options: Options, x: Operands, product: Product = _matrix_product) -> Array:
     """Attention over the whole capacity at once."""
 
     def one(x: Operands) -> Array:
         def over_rows(tiles: Tiles) -> Sums:
             rows = read(x, options, tiles, np.int32(0), options.capacity)
-            return sums_over(x, options, tiles, np.int32(0), *rows)
+            return sums_over(x, options, tiles, np.int32(0), *rows, product=product)
 
         return attend(x, options, over_rows)
 
@@ -153,7 +213,10 @@ def reference(options: Options, x: Operands) -> Array:
 
 class _Xla(Backend):
     def attend(self, case: Case, x: Operands) -> Array:
-        return reference(case.options, x)
+        # For one query and rows that lie in order, XLA makes the best reduction itself.
+        plain = x.table is None and not x.packed and x.q.shape[-3:-1] == (1, x.heads)
+        fused = case.target.platform == "cuda" and not plain
+        return reference(case.options, x, _fused_product if fused else _matrix_product)
 
 
 IMPLEMENTATION = _Xla()

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from fitted import needs_native
 from jax.experimental import checkify
+from plain_attention import create, normal, reference
 
 import stateops as so
 from stateops._native import library
@@ -20,35 +21,6 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 IMPLEMENTATIONS = ["blocks", "xla", *["native"] * (library.load() is None)]
 SLOTS, CAPACITY, HEADS, Q_HEADS, HEAD_DIM, T = 4, 70, 2, 6, 8, 5
 LENGTHS, N = np.array([70, 3, 37, 9]), np.array([5, 2, 1, 0])
-
-
-def reference(q, k, v, lengths, n, causal=True, window=None, soft_cap=None, **arrays):
-    """One query at a time. `k` and `v` are `[slots, rows, heads, ...]`."""
-    packed, out = q.ndim == 3, np.zeros((*q.shape[:-1], v.shape[-1]))
-    shape = len(k), q.shape[-2], q.shape[-3], k.shape[1]
-    bias, mask = (np.broadcast_to(arrays.get(*x), shape) for x in (("bias", 0), ("mask", True)))
-    k, v = (np.repeat(np.asarray(x, float), q.shape[-2] // x.shape[2], 2) for x in (k, v))
-    for i, t in [(slot, t) for slot, count in enumerate(n) for t in range(count)]:
-        token = sum(n[:i]) + t if packed else t
-        at, stop = token if packed else (i, t), lengths[i] - (n[i] - 1 - t) * causal
-        seen = slice(max(stop - (window or stop), 0), stop)
-        scores = np.einsum("hd,rhd->hr", np.asarray(q[at], float), k[i, seen]) / q.shape[-1] ** 0.5
-        scores = scores if soft_cap is None else soft_cap * np.tanh(scores / soft_cap)
-        weights = np.exp(scores + bias[i, :, token, seen]) * mask[i, :, token, seen]
-        total = weights.sum(1) + np.exp(arrays.get("sinks", -np.inf))
-        out[at] = np.einsum("hr,rhd->hd", weights, v[i, seen]) / np.maximum(total, 1e-300)[:, None]
-    return out
-
-
-def create(paged, *sizes, **options):
-    """A cache whose stale rows are NaN."""
-    kind = functools.partial(so.PagedKVCache.create, page_size=4) if paged else so.KVCache.create
-    cache = kind(*sizes, **options)
-    return jax.tree.map(lambda x: x if x.dtype.kind == "i" else jnp.full_like(x, np.nan), cache)
-
-
-def normal(seed, *shape):
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
 def fill(paged, value_dim, storage, k, v):
@@ -202,7 +174,7 @@ def test_what_lacks_a_row_is_nan_and_what_sees_nothing_is_zero(name):
 
 
 def test_the_automatic_choice_and_its_precision():
-    (cache, _, _), q = filled(True, HEAD_DIM, None), normal(0, SLOTS, 1, Q_HEADS, HEAD_DIM)
+    (cache, _, _), q = filled(True, HEAD_DIM, None), normal(0, SLOTS, 3, Q_HEADS, HEAD_DIM)
     traced = jax.jit(lambda cache: cache.attend(q)).trace(cache)
     on_cpu, on_gpu = (traced.lower(lowering_platforms=(x,)).as_text() for x in ("cpu", "cuda"))
     assert ("stateops_attention(" in on_cpu) == ("native" in IMPLEMENTATIONS)

@@ -25,9 +25,7 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 needs_triton = only_if("Pallas has Triton")
 triton = holds("Pallas has Triton") and importlib.import_module("stateops._ops.ragged_copy.triton")
-needs_gpu_interpreter = pytest.mark.skipif(
-    not hasattr(plgpu, "InterpretGPUParams"), reason="this jax has no Mosaic GPU interpreter"
-)
+needs_gpu_interpreter = only_if("Mosaic GPU has an interpreter")
 
 
 @pytest.fixture(autouse=True)

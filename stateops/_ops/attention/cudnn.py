@@ -1,0 +1,62 @@
+"""Attention for prompts by cuDNN, through `jax.nn.dot_product_attention`.
+
+That function takes token-major rows, and aligns causal queries with the first rows, not the last.
+So it gets a copy of the rows and a mask, which cost little beside a prompt's products.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from stateops._ops.attention import xla
+from stateops._ops.attention.case import Case, KernelBackend, Operands
+
+
+class _CuDNN(KernelBackend):
+    platform = "cuda"
+
+    def obstacle(self, case: Case) -> str | None:
+        x, options, on_gpu = case.types, case.options, case.target.platform == "cuda"
+        if why := super().obstacle(case):
+            return why
+        if on_gpu and case.target.capability < 8:
+            return f"it needs an NVIDIA card from Ampere on, and this is {case.target.kind}"
+        if x.q.dtype.name not in ("bfloat16", "float16"):
+            return f"the queries must be bfloat16 or float16, not {x.q.dtype}"
+        if x.k.dtype != x.q.dtype and x.k.dtype.itemsize > 1:
+            return f"it would round rows of {x.k.dtype} to {x.q.dtype}"
+        widest = 128 if on_gpu and case.target.capability < 9 else 256
+        if options.value_dim != x.q.shape[-1] or options.value_dim not in range(8, widest + 1, 8):
+            return f"head_dim and value_dim must be the same multiple of 8, up to {widest}"
+        if options.soft_cap is not None or x.sinks is not None:
+            return "it takes neither soft_cap nor sinks"
+        return None
+
+    def attend(self, case: Case, x: Operands) -> Array:
+        return xla.attend_by_library(x, case.options, functools.partial(_over_rows, case, x))
+
+
+IMPLEMENTATION = _CuDNN()
+
+
+def _over_rows(case: Case, x: Operands, tiles: xla.Tiles) -> Array:
+    (count, heads, group, tokens, width), capacity = tiles.q.shape, case.options.capacity
+    rows = xla.read(x, case.options, tiles, np.int32(0), capacity)
+    q = tiles.q.reshape(count, heads * group, tokens, width)
+    visible, bias = tiles.sees(0, capacity)[:, None], None
+    if x.bias is not None:
+        bias = xla.tiled_bias(x, tiles, 0, capacity)
+        bias = bias.reshape(len(bias), -1, *bias.shape[3:])
+        visible &= bias != -np.inf
+        bias = jnp.where(visible, bias, 0).astype(x.q.dtype)
+    out = jax.nn.dot_product_attention(
+        *(a.swapaxes(1, 2).astype(x.q.dtype) for a in (q, *rows)),
+        bias=bias,
+        mask=visible,
+        key_value_seq_lengths=jnp.maximum(tiles.stop.max(1), 1),
+        implementation="cudnn" if case.target.platform == "cuda" else "xla",
+    )
+    return jnp.where(visible.any(-1, keepdims=True), out.swapaxes(1, 2), 0).reshape(tiles.q.shape)
