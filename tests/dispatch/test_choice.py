@@ -49,6 +49,7 @@ def arrays(inner, dtype, rows=4096):
         (V5E, arrays([3, 128], "float32"), 1, "slices", "another layout"),
         (V5E, arrays([1, 256], "bfloat16"), 1, "slices", "another layout"),
         (V5E, arrays([8, 64], "float32"), 1, "slices", "multiple of 128"),
+        (V5E, arrays([64], "float32"), 1, "slices", "narrower than 128 hasn't been checked"),
         (V5E, arrays([1024], "float32", 4099), 1, "slices", "multiple of 8 rows"),
         (V5E, arrays([1024], "bool"), 1, "scatter", "XLA would copy"),
         (V5E, arrays([1, 256], "int8"), 1, "scatter", "XLA would copy"),

@@ -41,6 +41,7 @@ def grid(target):
     for dtype in (*others, "float8_e4m3fn", "float8_e5m2"):
         yield from (Shape(dtype, inner) for inner in [(1024,), (8, 128)])
     yield from (Shape("float32", inner, segments=1, batch=(8,)) for inner in [(200,), (8, 64)])
+    yield Shape("bfloat16", (64,), segments=1, batch=(64,), source_rows=1)
     for inner in [(1024,), (8, 128)]:
         yield from (Shape("bfloat16", inner, segments=n) for n in (1, 65_536, 131_072))
         yield Shape("bfloat16", inner, segments=1, batch=(8,))

@@ -11,10 +11,12 @@ for target in "$@"; do
   esac
   venv=${STATEOPS_VENVS:-.venv}-$extra
   if [ ! -f "$venv/ready" ]; then
-    python3 -m venv "$venv" && "$venv/bin/pip" install --quiet "jax[$extra]" flax optax
+    python3 -m venv "$venv" && "$venv/bin/pip" install --quiet "jax[$extra]>=0.10.2" flax optax
     touch "$venv/ready"
   fi
   echo "== $target"
-  PYTHONPATH=. "${isolate[@]}" "$venv/bin/python" tests/offline/compile_check.py "$target" || status=1
+  for check in compile attention; do
+    PYTHONPATH=. "${isolate[@]}" "$venv/bin/python" "tests/offline/${check}_check.py" "$target" || status=1
+  done
 done
 exit $status

@@ -98,7 +98,7 @@ class Backend(Implementation[Case], abc.ABC):
 
 
 class KernelBackend(Backend):
-    """A kernel for one accelerator. On a CPU, an interpreter or a stand-in runs in its place."""
+    """A kernel for one accelerator. On a CPU, an interpreter or a stand-in may take its place."""
 
     platform: str
 

@@ -1,13 +1,11 @@
 """Attention over pages by JAX's `ragged_paged_attention`, a Pallas kernel for TPUs."""
 
-import contextlib
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel
 
 from stateops._ops.attention import xla
@@ -39,20 +37,14 @@ class _RaggedPaged(KernelBackend):
             kernel.get_min_heads_per_blk(x.q.shape[-2], 2 * x.heads, x.q.dtype, x.k.dtype)
         except ValueError:
             return f"it doesn't take {x.heads} heads of {x.k.dtype}"
-        return None
+        # JAX's kernel reshapes refs, which no interpreter does.
+        return "it doesn't run on cpu" if case.target.platform == "cpu" else None
 
     def attend(self, case: Case, x: Operands) -> Array:
-        interpret = pltpu.force_tpu_interpret_mode(True)  # type: ignore[arg-type]
-        with interpret if case.target.platform == "cpu" else contextlib.nullcontext():
-            return attend(case, x)
+        return xla.attend_by_library(x, case.options, functools.partial(_over_rows, case, x))
 
 
 IMPLEMENTATION = _RaggedPaged()
-
-
-def attend(case: Case, x: Operands) -> Array:
-    """See `Backend.attend`."""
-    return xla.attend_by_library(x, case.options, functools.partial(_over_rows, case, x))
 
 
 def _over_rows(case: Case, x: Operands, tiles: xla.Tiles) -> Array:

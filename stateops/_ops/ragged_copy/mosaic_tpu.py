@@ -1,12 +1,8 @@
-"""The ragged copy as a Mosaic TPU kernel, by DMA.
-
-A TPU tiles the last two axes of an array. Rows with axes of their own are whole tiles, and go
-straight from HBM to HBM. Flat rows share their tiles, so they are shifted into place in VMEM.
-"""
+"""The ragged copy as a Mosaic TPU kernel, with several DMAs through vector memory at once."""
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -21,11 +17,13 @@ from stateops._ops.ragged_copy import scatter, slices
 from stateops._ops.ragged_copy.backend import Action, flat
 from stateops._ops.ragged_copy.case import Case
 from stateops._ops.ragged_copy.pallas import PallasBackend
+from stateops._ops.ragged_copy.tpu_pieces import Chunks, Piece, Windows
 
 _LANES = 128
-_IN_FLIGHT = 8
+_IN_FLIGHT = 16
 _MAX_SEGMENTS = 65_536  # the index vectors have to fit in scalar memory
-_WINDOW_BYTES = 1 << 20
+_PIECE_BYTES, _MAX_ROW_BYTES = 1 << 18, 1 << 20
+_BUFFER_BYTES = 6 << 20  # of the 16 MiB of vector memory that a kernel gets
 # The chips for which the layout rules in `obstacle` have been checked against the compiler.
 _CHECKED_CHIPS = ("TPU v5 lite", "TPU v5e", "TPU v6 lite", "TPU v6e")
 _DTYPES = {"float32", "int32", "uint32", "bfloat16", "int16", "uint16", "int8", "uint8"}
@@ -34,6 +32,11 @@ _DTYPES |= {"float8_e4m3fn", "float8_e5m2"}
 
 def _tile_rows(dtype: Any) -> int:
     return 32 // dtype.itemsize
+
+
+def _lies_across(inner: Sequence[int], dtype: Any) -> bool:
+    """XLA stores narrow flat rows transposed, so a transposed view of them moves nothing."""
+    return len(inner) == 1 and inner[0] in range(_tile_rows(dtype), _LANES, _tile_rows(dtype))
 
 
 class _MosaicTPU(PallasBackend):
@@ -48,13 +51,16 @@ class _MosaicTPU(PallasBackend):
             return "it needs to know the chip, from a local device or an abstract mesh"
         if (count := math.prod(case.indices)) > _MAX_SEGMENTS:
             return f"it takes at most {_MAX_SEGMENTS} segments, not {count}"
+        if _lies_across(inner, dtype):
+            whole = case.destination.shape[case.axis] % _LANES == 0
+            return None if whole else f"rows of {inner[0]} need a multiple of {_LANES} of them"
         if not inner or inner[-1] % _LANES:
             return f"the last axis of a row must be a multiple of {_LANES}, and a row is {inner}"
         if len(inner) > 1:
             heads = inner[-2]
             if heads % 8 and (heads not in (2, 4) or heads * dtype.itemsize < 4):
                 return f"XLA would copy rows of shape {inner} into another layout"
-            if math.prod(inner) * dtype.itemsize > _WINDOW_BYTES:
+            if math.prod(inner) * dtype.itemsize > _MAX_ROW_BYTES:
                 return f"rows of shape {inner} don't fit its window in vector memory"
         elif case.destination.shape[case.axis] % _tile_rows(dtype):
             return f"a 2-D {dtype} destination needs a multiple of {_tile_rows(dtype)} rows"
@@ -65,6 +71,8 @@ class _MosaicTPU(PallasBackend):
             return why
         if case.target.kind not in _CHECKED_CHIPS:
             return f"it hasn't been checked for {case.target.kind}"
+        if _lies_across(case.inner, case.dtype):
+            return f"its layout for rows narrower than {_LANES} hasn't been checked"
         tile = _tile_rows(case.dtype)
         pads = len(case.inner) == 1 and case.source.shape[case.axis] % tile
         if pads and case.source.size > case.destination.size:
@@ -81,128 +89,136 @@ class _MosaicTPU(PallasBackend):
 def write(
     source: Array, destination: Array, segments: Segments, action: Action, interpret: Any = False
 ) -> Array:
-    """Moves one segment after another. See `Backend.kernel`."""
+    """Moves the segments in batches of pieces. See `Backend.kernel`."""
     axis, dtype = segments.axis, destination.dtype
-    inner = destination.shape[axis + 1 :]
-    longest = min(source.shape[axis], destination.shape[axis])
-    scratch: list[Any]
+    rows, *inner = destination.shape[axis:]
+    longest, table = min(source.shape[axis], rows), flat(source, destination, segments)
+    source, buffer = (x.reshape(-1, *inner) for x in (source, destination))
+    layout: Chunks | Windows
     if len(inner) > 1:
-        chunk = _power_of_two(min(_WINDOW_BYTES // (math.prod(inner) * dtype.itemsize), longest))
-        kernel = functools.partial(_direct, chunk)
-        scratch = [pltpu.VMEM((chunk if action == "zero" else 1, *inner), dtype)]
+        size = _power_of_two(min(_PIECE_BYTES // (math.prod(inner) * dtype.itemsize), longest))
+        layout, bands, shapes = Chunks(size), 1, [(size, *inner)]
     else:
-        tile = _tile_rows(dtype)
+        across = int(_lies_across(inner, dtype))
+        tile = _LANES if across else _tile_rows(dtype)
+        widths = range(_LANES, _PIECE_BYTES // (tile * 4) + 1, _LANES)
+        width = inner[0] if across else max(width for width in widths if inner[0] % width == 0)
         usual = longest // segments.n.shape[-1]
-        widths = range(_LANES, _WINDOW_BYTES // (tile * 4) + 1, _LANES)
-        columns = max(width for width in widths if inner[0] % width == 0)
-        window = _power_of_two(max(tile, min(_WINDOW_BYTES // (columns * 4), usual)))
-        missing = max(-source.shape[axis] % tile, window + tile - source.shape[axis])
-        source = jnp.pad(source, [(0, missing * (i == axis)) for i in range(source.ndim)])
-        kernel = functools.partial(_staged, tile)
-        scratch = [pltpu.VMEM((rows, columns), dtype) for rows in (window + tile, window)]
+        size = _power_of_two(max(tile, min(_PIECE_BYTES // (width * 4), usual)))
+        missing = max(-len(source) % tile, size + tile - len(source))
+        source = jnp.pad(source, [(0, missing), (0, 0)])
+        if across:
+            source, buffer = source.T, destination.mT.reshape(-1, rows)
+        layout, bands = Windows(size, tile, width, across), inner[0] // width
+        shapes = [(n, width)[:: 1 - 2 * across] for n in (size, size + tile)]
 
-    arrays = [x.reshape(-1, *inner) for x in (destination, source)[: 1 + (action == "copy")]]
+    slots = min(_IN_FLIGHT, _BUFFER_BYTES // (sum(map(math.prod, shapes)) * dtype.itemsize))
+    arrays = [buffer, source][: 1 + (action == "copy")]
     anywhere = pl.BlockSpec(memory_space=pl.ANY)
 
     def ragged_copy(*refs: Any) -> None:
-        out, *buffers = refs[3 + len(arrays) :]
-        kernel(refs[:3], refs[4] if action == "copy" else None, out, *buffers)
+        out, *scratch = refs[3 + len(arrays) :]
+        _kernel(layout, refs[:3], refs[4] if action == "copy" else None, out, *scratch)
 
-    call = pl.pallas_call(
+    result = pl.pallas_call(
         ragged_copy,
-        type_like(arrays[0]),
+        type_like(buffer),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=3,
-            grid=(1,),
+            grid=(bands,),
             in_specs=[anywhere] * len(arrays),
             out_specs=anywhere,
-            scratch_shapes=[pltpu.SemaphoreType.DMA((_IN_FLIGHT,)), *scratch],
+            scratch_shapes=[
+                pltpu.SemaphoreType.DMA((2 * slots,)),
+                pltpu.SMEM((3 * slots + 1,), np.int32),
+                *(pltpu.VMEM((slots, *shape), dtype) for shape in shapes),
+            ],
         ),
         input_output_aliases={3: 0},
         interpret=interpret,
-    )
-    return call(*flat(source, destination, segments), *arrays).reshape(destination.shape)
+    )(*(_interleaved(x, slots) for x in table), *arrays)
+    if isinstance(layout, Windows) and layout.across:
+        return result.reshape(destination.mT.shape).mT
+    return result.reshape(destination.shape)
 
 
 def _power_of_two(at_most: int) -> int:
-    return 1 << at_most.bit_length() - 1
+    return 1 << max(at_most, 1).bit_length() - 1
+
+
+def _interleaved(x: Array, slots: int) -> Array:
+    """Neighbouring segments often share a tile, so they go into different batches."""
+    return jnp.pad(x, (0, -len(x) % slots)).reshape(slots, -1).T.ravel()
 
 
 def _loop(count: Any, body: Callable[[Array], None]) -> None:
     lax.fori_loop(np.int32(0), jnp.int32(count), lambda i, _: body(i), None)
 
 
-def _direct(chunk: int, table: Any, source: Any, out: Any, semaphores: Any, zeros: Any) -> None:
-    """Copies each segment as whole chunks and then one power of two for each bit of the rest."""
-    if source is None:
-        zeros[...] = jnp.zeros(zeros.shape, zeros.dtype)
-
-    def each_transfer(i: Array, do: Callable[[Any], None]) -> None:
-        n, read, at = (vector[i] for vector in table)
-
-        def transfer(done: Array, size: int) -> None:
-            rows = zeros.at[:size] if source is None else source.at[pl.ds(read + done, size)]
-            semaphore = semaphores.at[i & (_IN_FLIGHT - 1)]
-            do(pltpu.make_async_copy(rows, out.at[pl.ds(at + done, size)], semaphore))
-
-        _loop(lax.div(n, np.int32(chunk)), lambda j: transfer(j * chunk, chunk))
-        for size in (1 << bit for bit in range(chunk.bit_length() - 1)):
-            pl.when(n & size != 0)(functools.partial(transfer, n & -2 * size, size))
-
-    count = table[0].shape[0]
-
-    def advance(i: Array) -> None:
-        pl.when(i >= _IN_FLIGHT)(lambda: each_transfer(i - _IN_FLIGHT, lambda copy: copy.wait()))
-        pl.when(i < count)(lambda: each_transfer(i, lambda copy: copy.start()))
-
-    _loop(count + _IN_FLIGHT, advance)
-
-
-def _staged(
-    tile: int, table: Any, source: Any, out: Any, semaphores: Any, incoming: Any, window: Any
+def _kernel(
+    layout: Chunks | Windows,
+    table: Any,
+    source: Any,
+    out: Any,
+    semaphores: Any,
+    batch: Any,
+    *buffers: Any,
 ) -> None:
-    """Rewrites each aligned window of the destination that a segment touches."""
-    size, columns = window.shape
-    across = np.int32(out.shape[1] // columns)
+    """Starts the fetches of each piece at once, and stores a batch when no more can join it.
 
-    def aligned(ref: Any, row: Array, rows: int, column: Array) -> tuple[Array, Any]:
-        start = pl.multiple_of(jnp.clip(row & -tile, 0, ref.shape[0] - rows), tile)
-        return start, ref.at[pl.ds(start, rows), pl.ds(column, columns)]
+    `batch` has the segment, number and first row of the piece in each slot, and then their count.
+    """
+    slots, band = buffers[0].shape[0], pl.program_id(0)
+    taken = 3 * slots
 
-    def move_segment(i: Array) -> None:
-        n, read, at = (vector[i] for vector in table)
+    def piece(i: Array, j: Array, slot: Any) -> Piece:
+        segment, via = [vector[i] for vector in table], [x.at[slot] for x in buffers]
+        return layout.piece(segment, j, band, source, out, via)
 
-        def move_window(j: Array) -> None:
-            column = pl.multiple_of(lax.rem(j, across) * columns, _LANES)
-            start, rows = aligned(out, at + lax.div(j, across) * size, size, column)
-            fetch = pltpu.make_async_copy(rows, window, semaphores.at[0])
+    def transfers(pairs: Any, slot: Array) -> list[Any]:
+        return [
+            pltpu.make_async_copy(*pair, semaphores.at[2 * slot + i])
+            for i, pair in enumerate(pairs)
+        ]
+
+    def flush() -> None:
+        def store(slot: Array) -> None:
+            held = piece(batch[3 * slot], batch[3 * slot + 1], slot)
+            for fetch in transfers(held.fetches, slot):
+                fetch.wait()
+            held.prepare()
+            transfers([held.store], slot)[0].start()
+
+        def finish(slot: Array) -> None:
+            transfers([piece(batch[3 * slot], batch[3 * slot + 1], slot).store], slot)[0].wait()
+
+        _loop(batch[taken], store)
+        _loop(batch[taken], finish)
+        batch[taken] = np.int32(0)
+
+    def add(i: Array, j: Array) -> None:
+        start, nearest = piece(i, j, 0).start, np.int32(layout.size)
+
+        def nearer(slot: Array, least: Any) -> Any:
+            gap = batch[3 * slot + 2] - start
+            return jnp.minimum(least, jnp.maximum(gap, -gap))
+
+        if isinstance(layout, Windows):  # one that overlaps another must read what that writes
+            nearest = lax.fori_loop(np.int32(0), batch[taken], nearer, nearest)
+        pl.when((batch[taken] == slots) | (nearest < layout.size))(flush)
+        slot = batch[taken]
+        batch[3 * slot], batch[3 * slot + 1], batch[3 * slot + 2] = i, j, start
+        batch[taken] = slot + 1
+        for fetch in transfers(piece(i, j, slot).fetches, slot):
             fetch.start()
-            new = jnp.zeros(window.shape, np.int32)
-            if source is not None:
-                wanted = start - at + read
-                found, source_rows = aligned(source, wanted, size + tile, column)
-                pltpu.sync_copy(source_rows, incoming)
-                shift = lax.rem(found - wanted + 2 * (size + tile), np.int32(size + tile))
-                new = pltpu.roll(_widen(incoming[...]), shift, 0)[:size]
-            fetch.wait()
-            row = start + lax.broadcasted_iota(np.int32, window.shape, 0)
-            merged = jnp.where((row >= at) & (row < at + n), new, _widen(window[...]))
-            window[...] = lax.bitcast_convert_type(merged.astype(_integer(window)), window.dtype)
-            pltpu.sync_copy(window, rows)
 
-        reach = jnp.where(n > 0, (at & tile - 1) + n, 0)
-        _loop(lax.div(reach + size - 1, np.int32(size)) * across, move_window)
+    def add_segment(i: Array) -> None:
+        reach = layout.reach(table[0][i], table[2][i])
+        _loop(lax.div(reach + layout.size - 1, np.int32(layout.size)), functools.partial(add, i))
 
-    _loop(table[0].shape[0], move_segment)
-
-
-def _integer(x: Any) -> np.dtype:
-    return np.dtype(f"int{8 * x.dtype.itemsize}")
-
-
-def _widen(x: Array) -> Array:
-    """The bits of `x` in 32-bit lanes, the only ones that roll by single rows."""
-    return lax.bitcast_convert_type(x, _integer(x)).astype(np.int32)
+    batch[taken] = np.int32(0)
+    _loop(table[0].shape[0], add_segment)
+    flush()
 
 
 IMPLEMENTATION = _MosaicTPU("tpu", write)

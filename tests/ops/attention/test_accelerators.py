@@ -1,7 +1,8 @@
-"""Attention for GPUs and TPUs: in interpreters against float64 NumPy, and lowered for the device."""
+"""Attention for GPUs and TPUs: in interpreters against NumPy, and lowered for the device."""
 
 import functools
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,6 @@ import numpy as np
 import pytest
 from helpers import host_waits, lowered_for
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.experimental.pallas import tpu as pltpu
 from plain_attention import create, normal, reference
 from versions import only_if
 
@@ -65,7 +65,7 @@ class Call(NamedTuple):
 
     def check(self, attend):
         cache, q, options = self.arguments()
-        held = (np.array(x[1], float) for x in jax.jit(lambda x: (x.k, x.v))(cache))
+        held = (np.array(x[:, 1], float) for x in jax.jit(lambda x: (x.k, x.v))(cache))
         expected = reference(q, *held, self.lengths, self.n, **options)
         out = attend(cache, q, np.array(self.n), layer=1, **options)
         assert out.dtype == q.dtype
@@ -78,14 +78,15 @@ def by(name):
 
 
 def directly(attend):
-    """Gives `attend` what the primitive would, outside it, where an interpreter may have effects."""
+    """Gives `attend` what the primitive would, but outside it, where effects are allowed."""
 
     def run(cache, q, n, layer, window=None, soft_cap=None, causal=True, **arrays):
-        bias, counts = arrays.get("bias"), (x.T for x in (cache.lengths, cache.dropped))
+        bias = arrays.get("bias")
         x = Operands(
             q=q,
             **cache._operands(),
-            **dict(zip(("lengths", "dropped"), counts, strict=True)),
+            lengths=cache.lengths,
+            dropped=cache.dropped,
             n=jnp.int32(n),
             layer=jnp.int32(layer),
             scale=jnp.float32(cache.head_dim**-0.5),
@@ -160,21 +161,39 @@ PAGES = [
 ]
 
 
+def by_jax_s_reference(case, x):
+    """No interpreter runs JAX's TPU kernel, so JAX's checks and reference get its arguments."""
+    kernel = ragged_paged.kernel
+
+    def reference(q, *arrays, num_kv_pages_per_block, num_queries_per_block, **options):
+        out, blocks = np.full_like(q, np.nan), {"num_kv_pages_per_block": num_kv_pages_per_block}
+        kernel.dynamic_validate_inputs(q, *arrays, **options, **blocks)
+        found = kernel.ref_ragged_paged_attention(q, *arrays, **options)
+        out[: len(found)] = found
+        return out
+
+    def stand_in(q, *arrays, **options):
+        return jax.pure_callback(functools.partial(reference, **options), q, q, *arrays)
+
+    with mock.patch.object(kernel, "ragged_paged_attention", stand_in):
+        return ragged_paged.IMPLEMENTATION.attend(case, x)
+
+
 @pytest.mark.parametrize("call", PAGES, ids=str)
-@pytest.mark.sweep(1)
-def test_ragged_paged_attention(call):
-    call.check(by("ragged_paged"))
+@pytest.mark.slow
+def test_what_ragged_paged_attention_is_given(call):
+    call.check(directly(by_jax_s_reference))
 
 
 @pytest.mark.parametrize(
-    ("name", "call"),
-    [("mosaic_gpu", Call()), ("cudnn", PROMPTS), ("ragged_paged", MIXED)],
+    ("attend", "call"),
+    [(by("mosaic_gpu"), Call()), (by("cudnn"), PROMPTS), (directly(by_jax_s_reference), MIXED)],
     ids=["mosaic_gpu", "cudnn", "ragged_paged"],
 )
 @pytest.mark.slow
-def test_a_slot_that_lacks_rows_is_nan_and_spoils_no_other(name, call):
+def test_a_slot_that_lacks_rows_is_nan_and_spoils_no_other(attend, call):
     cache, q, _ = call._replace(n=(5, 5, 5, 5), packed=False).arguments()
-    out, plain = (np.array(cache.attend(q, layer=1, implementation=x), "f") for x in (name, "xla"))
+    out, plain = (np.array(f(cache, q, np.full(4, 5), layer=1), "f") for f in (attend, by("xla")))
     assert np.isnan(out).all((1, 2, 3)).tolist() == [False, True, True, False]
     np.testing.assert_allclose(out, plain, atol=0.02)
 
@@ -205,6 +224,7 @@ def test_a_kernel_lowers_for_its_device_and_only_by_name(name, kind, call, targe
         ("cudnn", (1, 16, 1, 16), {}, "bfloat16 or float16, not float32"),
         ("ragged_paged", (1, 16, 1, 64), {}, "multiple of 128"),
         ("ragged_paged", (1, 16, 3, 128), {}, "3 heads of float32"),
+        ("ragged_paged", (1, 16, 1, 128), {}, "doesn't run on cpu"),
         ("ragged_paged", (1, 16, 1, 128), {"causal": False}, "it is causal"),
         ("ragged_paged", (1, 16, 1, 128), {"window": np.array(3)}, "a Python int"),
     ],

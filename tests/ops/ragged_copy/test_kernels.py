@@ -3,14 +3,16 @@
 import functools
 import importlib
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_bits, noise, reference
+from helpers import assert_bits, lowered_for, noise, reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.experimental import io_callback
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
@@ -54,7 +56,8 @@ def strict(module, action="copy"):
         (mosaic_tpu, (2, 128), "float32"),
         (mosaic_tpu, (128,), "float32"),
         (mosaic_tpu, (256,), "int8"),
-        (mosaic_tpu, (8448,), "int8"),  # in two halves
+        (mosaic_tpu, (2304,), "int8"),  # in two halves
+        (mosaic_tpu, (64,), "bfloat16"),
         pytest.param(mosaic_gpu, (3, 128), "float32", marks=needs_gpu_interpreter),
         pytest.param(mosaic_gpu, (8192,), "int32", marks=needs_gpu_interpreter),
         pytest.param(mosaic_gpu, (1152,), "bfloat16", marks=needs_gpu_interpreter),
@@ -66,10 +69,11 @@ def strict(module, action="copy"):
 @pytest.mark.sweep(2)
 def test_no_race_and_no_bad_address(module, inner, dtype, action, capfd):
     rows = (11, 8) if module is mosaic_gpu and inner == (8192,) else (37, 64)
+    rows = (300, 384) if inner == (64,) else rows
     source, destination = (noise((r, *inner), dtype, r) for r in rows)
     write = strict(module, action)
 
-    @given(vectors=segments(rows, np.int32, count=10 if module is mosaic_tpu else 4))
+    @given(vectors=segments(rows, np.int32, count=20 if module is mosaic_tpu else 4))
     @settings(max_examples=4, phases=["generate"])
     def check(vectors):
         result = write(source, destination, clip(np, rows, *vectors))
@@ -161,18 +165,52 @@ def test_the_detectors_catch_writes_that_race(capfd):
 
 
 def test_the_detectors_catch_a_kernel_that_does_not_wait(monkeypatch, capfd):
-    monkeypatch.setattr(pltpu, "sync_copy", lambda *refs: unawaited(*refs).start())
-    staged, semaphores = mosaic_tpu._staged, []
+    def unawaited(*refs, make=pltpu.make_async_copy):
+        return SimpleNamespace(start=make(*refs).start, wait=lambda: None)
 
-    def unawaited(*refs):
-        return pltpu.make_async_copy(*refs, semaphores[0].at[1])
-
-    def spy(*args):
-        semaphores.append(args[4])
-        staged(*args)
-
-    monkeypatch.setattr(mosaic_tpu, "_staged", spy)
+    monkeypatch.setattr(pltpu, "make_async_copy", unawaited)
     assert "RACE DETECTED" in complaints(capfd, [3], [1], [2], inner=(128,))
+
+
+@pytest.mark.parametrize(("inner", "fetches"), [((128,), 2), ((64,), 2), ((2, 128), 1)])
+@pytest.mark.sweep(1)
+def test_a_token_for_each_slot_keeps_sixteen_tpu_pieces_in_flight(monkeypatch, inner, fetches):
+    changes = []
+
+    def counted(*refs, make=pltpu.make_async_copy):
+        def noting(change, method):
+            method()
+            io_callback(lambda: changes.append(change), None, ordered=True)
+
+        copy = make(*refs)
+        return SimpleNamespace(
+            start=lambda: noting(1, copy.start), wait=lambda: noting(-1, copy.wait)
+        )
+
+    monkeypatch.setattr(pltpu, "make_async_copy", counted)
+    source, cache = noise((4, 5, 1, *inner), "float32"), noise((4, 5, 128, *inner), "float32", 1)
+    at = np.arange(20, dtype=np.int32).reshape(4, 5, 1) * 6
+    result = strict(mosaic_tpu)(source, cache, Segments(0 * at + 1, 0 * at, at))
+    np.put_along_axis(cache, at.reshape(4, 5, 1, *[1] * len(inner)), source, 2)
+    assert_bits(result, cache)
+    assert np.cumsum(changes).max() == 16 * fetches and sum(changes) == 0
+
+
+@pytest.mark.parametrize("inner", [(2, 128), (128,), (64,)])
+@pytest.mark.sweep(1)
+def test_long_segments_take_many_tpu_pieces(monkeypatch, capfd, inner):
+    monkeypatch.setattr(mosaic_tpu, "_PIECE_BYTES", 8192)
+    source, destination = noise((333, *inner), "float32"), noise((512, *inner), "float32", 1)
+    vectors = np.array([[333, 0, 1, 178], [0, 0, 332, 7], [1, 9, 0, 334]])
+    result = strict(mosaic_tpu)(source, destination, clip(np, (333, 512), *vectors))
+    assert_bits(result, reference(source, destination, *vectors))
+    assert "RACE" not in capfd.readouterr().out.upper()
+
+
+def test_the_tpu_kernel_lowers_for_heads_of_64():
+    copy = jax.vmap(functools.partial(so.sequence_slice, implementation="mosaic_tpu"))
+    arrays = [jax.ShapeDtypeStruct((4, rows, 64), "bfloat16") for rows in (1, 256)]
+    assert "tpu_custom_call" in lowered_for("TPU v5 lite", copy, *arrays, *np.ones((3, 4), int))
 
 
 @pytest.mark.parametrize("x64", [False, True])

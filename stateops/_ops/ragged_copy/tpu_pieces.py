@@ -1,0 +1,100 @@
+"""How the TPU kernel cuts a segment into pieces, and moves one.
+
+A TPU tiles the last two axes of an array. Rows with axes of their own are whole tiles, and pass
+through unchanged. Flat rows share their tiles, so they are shifted into windows of the destination.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+
+class Piece(NamedTuple):
+    """One trip through a slot of the buffers. Transfers are pairs of refs."""
+
+    start: Array  # its first row in the destination
+    fetches: list[tuple[Any, Any]]
+    prepare: Callable[[], None]
+    store: tuple[Any, Any]
+
+
+class Chunks(NamedTuple):
+    """Up to `size` rows that are whole tiles."""
+
+    size: int
+
+    def reach(self, n: Array, at: Array) -> Array:
+        return n
+
+    def piece(self, segment: Any, j: Array, band: Array, source: Any, out: Any, via: Any) -> Piece:
+        n, read, at = segment
+        done = j * self.size
+        count = jnp.minimum(n - done, self.size)
+        held = via[0].at[pl.ds(0, count)]
+
+        def prepare() -> None:
+            if source is None:
+                via[0][...] = jnp.zeros(via[0].shape, out.dtype)
+
+        fetches = [] if source is None else [(source.at[pl.ds(read + done, count)], held)]
+        return Piece(at + done, fetches, prepare, (held, out.at[pl.ds(at + done, count)]))
+
+
+class Windows(NamedTuple):
+    """`size` flat rows of the destination that begin at a tile, which are all written back."""
+
+    size: int
+    tile: int
+    width: int
+    across: int  # 1 if rows lie along the last axis, with a band of `width` for each of a batch
+
+    def reach(self, n: Array, at: Array) -> Array:
+        return jnp.where(n > 0, (at & self.tile - 1) + n, 0)
+
+    def _aligned(self, ref: Any, row: Array, count: int, band: Any) -> tuple[Array, Any]:
+        last = ref.shape[self.across] - count
+        start = pl.multiple_of(jnp.clip(row & -self.tile, 0, last), self.tile)
+        index = (
+            pl.ds(start, count),
+            pl.ds(pl.multiple_of(band * self.width, self.width), self.width),
+        )
+        return start, ref.at[index[:: 1 - 2 * self.across]]
+
+    def piece(self, segment: Any, j: Array, band: Array, source: Any, out: Any, via: Any) -> Piece:
+        (n, read, at), (window, incoming), longer = segment, via, self.size + self.tile
+        out_band, origin = band, 0
+        if self.across:
+            out_band = lax.div(at, np.int32(out.shape[1]))
+            origin = out_band * out.shape[1]
+        start, rows = self._aligned(out, at - origin + j * self.size, self.size, out_band)
+        start, fetches = start + origin, [(rows, window)]
+        if source is not None:
+            wanted = start - at + read
+            found, source_rows = self._aligned(source, wanted, longer, band)
+            fetches.append((source_rows, incoming))
+
+        def prepare() -> None:
+            new = jnp.zeros(window.shape, np.int32)
+            if source is not None:
+                shift = lax.rem(found - wanted + 2 * longer, np.int32(longer))
+                new = pltpu.roll(_widen(incoming[...]), shift, self.across)
+                new = new[: window.shape[0], : window.shape[1]]
+            row = start + lax.broadcasted_iota(np.int32, window.shape, self.across)
+            merged = jnp.where((row >= at) & (row < at + n), new, _widen(window[...]))
+            window[...] = lax.bitcast_convert_type(merged.astype(_integer(window)), window.dtype)
+
+        return Piece(start, fetches, prepare, (window, rows))
+
+
+def _integer(x: Any) -> np.dtype:
+    return np.dtype(f"int{8 * x.dtype.itemsize}")
+
+
+def _widen(x: Array) -> Array:
+    """The bits of `x` in 32-bit lanes, the only ones that roll by single rows."""
+    return lax.bitcast_convert_type(x, _integer(x)).astype(np.int32)
