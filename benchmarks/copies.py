@@ -24,8 +24,6 @@ ON_CPU = jax.default_backend() == "cpu"
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 DTYPES = "float32", "bfloat16"
-# An accelerator needs this many bytes to reach its bandwidth.
-BULK_BYTES = 0 if ON_CPU else 1 << 30
 # A program makes this many copies where Python's dispatch would hide the kernel.
 REPEATS = 16
 DEVICE_REPEATS = 1 if ON_CPU else REPEATS
@@ -36,10 +34,15 @@ def repeats(name: str) -> int:
     return REPEATS if name in SHORT else DEVICE_REPEATS
 
 
+@functools.lru_cache(1)
+def _arrays(workload: Workload, dtype: str) -> tuple[Array, np.ndarray]:
+    host = workload.source(dtype)
+    return jnp.array(host), workload.expected(host)
+
+
 def donated(copy: Copy, workload: Workload, dtype: str, times: int = 1) -> Threaded:
     """`copy`, `times` over, on a donated destination with traced indices, checked against NumPy."""
-    host = workload.source(dtype)
-    source, expected = jnp.array(host), workload.expected(host)
+    source, expected = _arrays(workload, dtype)
     # Each copy has indices of its own, so that XLA can't share their arithmetic.
     vectors = [jnp.tile(x, (times, 1)) if times > 1 else x for x in workload.vectors]
 
@@ -54,7 +57,8 @@ def donated(copy: Copy, workload: Workload, dtype: str, times: int = 1) -> Threa
         return lax.scan(step, buffer, vectors, unroll=not ON_CPU)[0]
 
     compiled = jax.jit(repeated, donate_argnums=1)
-    run = Threaded(lambda buffer: compiled(source, buffer, *vectors), jnp.zeros_like(expected))
+    zeros = jnp.zeros(expected.shape, dtype)
+    run = Threaded(lambda buffer: compiled(source, buffer, *vectors), zeros)
     assert np.array_equal(np.array(run()).view(np.uint8), expected.view(np.uint8)), copy
     return run
 
@@ -120,12 +124,10 @@ def pytorch(workload: Workload, dtype: str, times: int) -> tuple[str, Run]:
 
 
 def _memcpy_bound(name: str) -> float | None:
-    if name in WIDE:
-        return 0.65 if ON_CPU else round(1 / 0.85, 3)
-    return 2 if ON_CPU and name in NARROW else None
+    return (dict.fromkeys(WIDE, 0.65) | dict.fromkeys(NARROW, 2)).get(name) if ON_CPU else None
 
 
-def _against_peers(name: str, workload: Workload, dtype: str) -> Iterator[Row]:
+def against_peers(name: str, workload: Workload, dtype: str) -> Iterator[Row]:
     size, count, peers = workload.nbytes(dtype), repeats(name), idioms(workload)
     copies = {"ours": so.sequence_slice, **peers}
     runs: dict[str, Run] = {k: donated(f, workload, dtype, count) for k, f in copies.items()}
@@ -152,8 +154,8 @@ def _against_peers(name: str, workload: Workload, dtype: str) -> Iterator[Row]:
 def ragged() -> Iterator[Row]:
     for dtype in DTYPES:
         speedups = []
-        for name, workload in workloads(BULK_BYTES // np.dtype(dtype).itemsize).items():
-            for row in _against_peers(name, workload, dtype):
+        for name, workload in workloads().items():
+            for row in against_peers(name, workload, dtype):
                 speedups += [1 / row.value] * row.measure.endswith("fastest idiom")
                 yield row
         bound = 5 if ON_CPU and jax.__version_info__ >= (0, 12) else None

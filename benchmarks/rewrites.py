@@ -26,7 +26,7 @@ CURED = (
 Step = Callable[..., tuple[Any, Any]]
 
 
-def _runner(step: Step, state: Any, *args: Any) -> Threaded:
+def runner(step: Step, state: Any, *args: Any) -> Threaded:
     compiled = jax.jit(step, donate_argnums=0)
     return Threaded(lambda x: compiled(x[0], *args), (jax.tree.map(jnp.copy, state), None))
 
@@ -34,7 +34,7 @@ def _runner(step: Step, state: Any, *args: Any) -> Threaded:
 def _versus(step: Step, state: Any, *args: Any) -> dict[str, float]:
     """The times of `step` as it is and in place, once their results have been compared."""
     runs = {"as it is": step, "in place": so.in_place(step)}
-    runs = {name: _runner(fun, state, *args) for name, fun in runs.items()}
+    runs = {name: runner(fun, state, *args) for name, fun in runs.items()}
     jax.tree.map(np.testing.assert_array_equal, *(run() for run in runs.values()))
     return race(runs, rounds=15)
 
@@ -48,6 +48,12 @@ def _normal(*shape: int) -> Array:
     return jnp.asarray(np.random.default_rng(0).standard_normal(shape, np.float32))
 
 
+def trap_arguments(name: str, rows: int) -> tuple[Any, Array, Array]:
+    types = traps.TRAPS[name].inputs(rows)[0]
+    state = jax.tree.map(lambda x: _normal(*x.shape).astype(x.dtype), types)
+    return state, jnp.int32(5), _normal(traps.WIDTH)
+
+
 def cured_traps() -> Iterator[Row]:
     for name in CURED:
         trap, runs = traps.TRAPS[name], {}
@@ -57,8 +63,7 @@ def cured_traps() -> Iterator[Row]:
             ("by hand", trap.fixed, 10 * ROWS),
             ("small", so.in_place(trap.faulty), ROWS),
         ):
-            state = jax.tree.map(lambda x: _normal(*x.shape).astype(x.dtype), trap.inputs(rows)[0])
-            runs[label] = _runner(step, state, jnp.int32(5), _normal(traps.WIDTH))
+            runs[label] = runner(step, *trap_arguments(name, rows))
         jax.tree.map(np.testing.assert_array_equal, runs["as it is"](), runs["in place"]())
         times = race(runs, rounds=15, turn=0.01)
         ours = times["in place"]
@@ -74,13 +79,8 @@ class _Block(nn.Module):
         return x + nn.MultiHeadDotProductAttention(self.heads, decode=True)(x), None
 
 
-def decode() -> Iterator[Row]:
-    """Flax's own attention and cache under `nn.scan`: 12 layers of 2,048 rows, heads of 64."""
-    for slots, heads in ((1, 8), (4, 2), (8, 1)):
-        yield from _decode(slots, heads)
-
-
-def _decode(slots: int, heads: int) -> Iterator[Row]:
+def flax_decoding(slots: int, heads: int) -> tuple[Any, ...]:
+    """A step and its arguments: Flax's cache under `nn.scan`, with 12 layers of 2,048 rows."""
     stack = nn.scan(_Block, {"params": 0, "cache": 0}, split_rngs={"params": True}, length=12)
     model, whole = stack(heads), jax.ShapeDtypeStruct((slots, 2048, 64 * heads), jnp.float32)
     types = jax.eval_shape(model.init, jax.random.key(0), whole, None)
@@ -91,9 +91,18 @@ def _decode(slots: int, heads: int) -> Iterator[Row]:
         (y, _), new = model.apply({"params": params, "cache": cache}, x, None, mutable="cache")
         return new["cache"], y
 
-    args = cache, params, _normal(slots, 1, 64 * heads)
+    return step, cache, params, _normal(slots, 1, 64 * heads)
+
+
+def decode() -> Iterator[Row]:
+    for slots, heads in ((1, 8), (4, 2), (8, 1)):
+        yield from _decode(slots, heads)
+
+
+def _decode(slots: int, heads: int) -> Iterator[Row]:
+    step, *args = flax_decoding(slots, heads)
     yield _gain(f"Flax decoding under nn.scan, {slots} x {heads} heads", _versus(step, *args), 2)
-    size = sum(x.nbytes for x in jax.tree.leaves(cache))
+    size = sum(x.nbytes for x in jax.tree.leaves(args[0]))
     before, after = (
         jax.jit(f, donate_argnums=0).lower(*args).compile().memory_analysis().temp_size_in_bytes
         for f in (step, so.in_place(step))
@@ -118,7 +127,8 @@ def replay() -> Iterator[Row]:
     yield _gain("flashbax, sampling before adding", _versus(step, *args), 20 if copies else None)
 
 
-def gradients() -> Iterator[Row]:
+def embedding_steps() -> dict[str, tuple[Any, ...]]:
+    """Steps that train 32 rows of a table, and their arguments."""
     optimizer = optax.sgd(0.01)
 
     def loss(table: Array, ids: Array) -> Array:
@@ -131,15 +141,22 @@ def gradients() -> Iterator[Row]:
     def by_hand(table: Array, ids: Array, rate: Array) -> tuple[Array, None]:
         return table - rate * jax.grad(loss)(table, ids), None
 
+    args = _normal(65_536, 128), jnp.asarray(np.random.default_rng(0).integers(0, 65_536, 32))
+    return {
+        "SGD on 32 rows of 65,536, by Optax": (by_optax, *args),
+        "the same with a traced rate": (by_hand, *args, jnp.float32(0.01)),
+    }
+
+
+def gradients() -> Iterator[Row]:
     def recur(buffer: Array, rows: Array) -> Array:
         def write(buffer: Array, i: Array) -> tuple[Array, None]:
             return buffer.at[i].set(jnp.tanh(buffer[i - 1] + rows[i])), None
 
         return lax.scan(write, buffer, jnp.arange(len(rows)))[0].sum()
 
-    args = _normal(65_536, 128), jnp.asarray(np.random.default_rng(0).integers(0, 65_536, 32))
-    yield _gain("SGD on 32 rows of 65,536, by Optax", _versus(by_optax, *args), 20)
-    yield _gain("the same with a traced rate", _versus(by_hand, *args, jnp.float32(0.01)), 20)
+    for name, call in embedding_steps().items():
+        yield _gain(name, _versus(*call), 20)
     times = _versus(jax.grad(recur, (0, 1)), _normal(1024, 128), _normal(1024, 128))
     yield _gain("grad of a scan that reads and writes 1,024 rows", times, None)
 
@@ -230,4 +247,4 @@ def third_party_compile(names: tuple[str, ...] = ("",)) -> Iterator[Row]:
 if __name__ == "__main__":  # these need the third-party suite's libraries, so `run.py` omits them
     for suite in (third_party, third_party_compile):
         for row in suite(tuple(sys.argv[1:]) or ("",)):
-            print(f"{row.measure:70} {row.value:6.3f}  {row.target:8} {row.verdict:7}{row.detail}")
+            print(row.line())

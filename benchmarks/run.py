@@ -85,7 +85,7 @@ def main() -> None:
     print(", ".join(f"{name} {value}" for name, value in machine.items()))
     width = max(len(row.measure) for row in rows)
     for row in rows:
-        print(f"{row.measure:{width}} {row.value:8.3f}  {row.target:8} {row.verdict:7}{row.detail}")
+        print(row.line(width))
     judged = [row.verdict for row in rows if row.verdict]
     print(f"{judged.count('met')} of {len(judged)} targets met")
     if options.json:

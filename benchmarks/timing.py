@@ -33,6 +33,10 @@ class Row:
             return "met" if self.value <= self.at_most else "MISSED"
         return "" if self.at_least is None else "met" if self.value >= self.at_least else "MISSED"
 
+    def line(self, width: int = 72) -> str:
+        judged = f"{self.target:8} {self.verdict:7}"
+        return f"{self.measure:{width}} {self.value:8.3f}  {judged}{self.detail}"
+
 
 class Threaded:
     """Calls `fun(state)` again and again, each time on the state that it last returned."""

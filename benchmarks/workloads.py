@@ -12,7 +12,7 @@ from jax import Array
 Copy = Callable[..., Array]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Workload:
     source_rows: int
     destination_rows: int

@@ -24,7 +24,14 @@ from stateops._ops.ragged_copy.registry import BACKENDS
 _SEGMENTS = np.array([[3, 0, 37, 1, 18], [0, 5, 1, 2, 22], [0, 1, 11, 7, 78]], np.int32)
 _ROWS = 40, 96
 # Between them these reach every branch of every kernel.
-_KINDS = [("float32", (8, 128)), ("bfloat16", (256,)), ("float32", (3,))]
+_KINDS = [("float32", (8, 128)), ("bfloat16", (1152,)), ("float32", (3,))]
+# A cache, its dtype, and the tokens of each slot.
+_ATTENTION: list[tuple[Any, str, int]] = [
+    (so.KVCache, "float32", 1),
+    (so.KVCache, "bfloat16", 4),
+    (so.PagedKVCache, "float32", 4),
+    (so.PagedKVCache, "bfloat16", 1),
+]
 
 
 def _expect(actual: Any, expected: Any, what: str) -> None:
@@ -116,25 +123,32 @@ def _implementation(name: str) -> str:
     return f"{how}, for rows of {', '.join(served)}"
 
 
-def _attention(name: str) -> str | None:
-    """Checks the last query of each of two slots, in both caches."""
-    k, v, q = (_numbers((2, 40, 2, 64), np.float32, seed) / 32 for seed in range(3))
-    lengths = np.array([40, 9])
-    weights = np.exp(np.einsum("shd,srhd->shr", q[:, 0], k) / 8) * (
-        np.arange(40) < lengths[:, None, None]
-    )
-    expected = np.einsum("shr,srhd->shd", weights / weights.sum(-1, keepdims=True), v)
-    for kind in (so.KVCache, so.PagedKVCache):
-        cache = kind.create(2, 48, 2, 64).append(k, v, lengths)
+def _attention(name: str) -> str:
+    """Checks grouped heads on two uneven slots, in every case that `name` can serve."""
+    served, why, lengths = [], None, np.array([300, 9])
+    for kind, dtype, tokens in _ATTENTION:
+        k, v = (_numbers((2, 300, 2, 128), np.float32, seed) / 32 for seed in range(2))
+        q = _numbers((2, tokens, 4, 128), np.float32, 2) / 8
+
+        @jax.jit
+        def run(q: Array, k: Array, v: Array, kind: Any = kind) -> Array:
+            cache = kind.create(2, 320, 2, 128, q.dtype).append(k, v, lengths)
+            return cache.attend(q, implementation=name)
+
         try:
-            result = cache.attend(q[:, :1], implementation=name)
+            result = np.array(run(*(jnp.array(x, dtype) for x in (q, k, v))), float)
         except ValueError as error:
             if "can't use implementation" not in str(error):
                 raise
-            return f"not usable: {str(error).partition(': ')[2]}"
-        if not np.allclose(result[:, 0], expected, atol=1e-5):
-            raise AssertionError(f"the result for a {kind.__name__} differs from NumPy's")
-    return None
+            why = str(error).partition(": ")[2]
+            continue
+        seen = np.arange(300) <= lengths[:, None, None] - tokens + np.arange(tokens)[:, None]
+        weights = np.exp(np.einsum("sthd,srhd->hstr", q, k.repeat(2, 2)) / 128**0.5) * seen
+        expected = np.einsum("hstr,srhd->sthd", weights / weights.sum(3)[..., None], v.repeat(2, 2))
+        served.append(f"{kind.__name__} of {dtype}")
+        if not np.allclose(result, expected, atol=1e-5 if dtype == "float32" else 1e-2):
+            raise AssertionError(f"the result for a {served[-1]} differs from NumPy's")
+    return f"ok, in {len(served)} of {len(_ATTENTION)} cases" if served else f"not usable: {why}"
 
 
 def _seconds(write: Callable[[Array], Array], buffer: Array, calls: int = 10) -> float:

@@ -12,7 +12,7 @@ def test_a_sound_installation_passes(capsys):
     assert command.main() == 0
     printed = capsys.readouterr().out
     assert jax.__version__ in printed and "GB/s" in printed
-    assert printed.count("sequence_slice") == 7 and printed.count("attend") == 3
+    assert printed.count("sequence_slice") == 7 and printed.count("attend") == 6
 
 
 @pytest.mark.parametrize(("broken", "part"), [("copy", "result"), ("add", "source's gradient")])

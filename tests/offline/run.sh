@@ -2,7 +2,7 @@
 # Compiles for accelerators that this machine doesn't have. Needs Linux and Python 3.12 or newer.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
-[ $# -gt 0 ] || set -- v5e v6e h100 a100 b200 rtx5090 t4
+[ $# -gt 0 ] || set -- v5e v6e h100 a100 b200 rtx6000 t4
 status=0
 for target in "$@"; do
   case $target in

@@ -14,7 +14,7 @@ GPUS = {
     "h100": ("NVIDIA H100 80GB HBM3", (9, 0), 132, 228),
     "a100": ("NVIDIA A100-SXM4-80GB", (8, 0), 108, 164),
     "b200": ("NVIDIA B200", (10, 0), 148, 228),
-    "rtx5090": ("NVIDIA GeForce RTX 5090", (12, 0), 170, 100),
+    "rtx6000": ("NVIDIA RTX PRO 6000 Blackwell", (12, 0), 188, 100),
     "t4": ("Tesla T4", (7, 5), 40, 64),
 }
 

@@ -46,7 +46,7 @@ def _over_rows(case: Case, x: Operands, tiles: xla.Tiles) -> xla.Sums:
         else:
             # Without a branch in the way, XLA may convert all the rows before the loop.
             rows = lax.cond(start >= 0, read, lambda: [jnp.zeros_like(a) for a in read()])
-        return sums.merge(xla.sums_over(x, options, rest, start, *rows))
+        return sums.merge(xla.sums_over(x, options, rest, start, rows))
 
     # Finding the range of several devices' sequences would take a collective.
     seen: Any = (0, capacity) if case.target.partitioned else (tiles.first.min(), tiles.stop.max())

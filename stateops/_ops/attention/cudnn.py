@@ -52,8 +52,11 @@ def _over_rows(case: Case, x: Operands, tiles: xla.Tiles) -> Array:
         bias = bias.reshape(len(bias), -1, *bias.shape[3:])
         visible &= bias != -np.inf
         bias = jnp.where(visible, bias, 0).astype(x.q.dtype)
+    q, k, v = (a.swapaxes(1, 2).astype(x.q.dtype) for a in (q, *rows))
     out = jax.nn.dot_product_attention(
-        *(a.swapaxes(1, 2).astype(x.q.dtype) for a in (q, *rows)),
+        q,
+        k,
+        v,
         bias=bias,
         mask=visible,
         key_value_seq_lengths=jnp.maximum(tiles.stop.max(1), 1),

@@ -43,6 +43,9 @@ class _MosaicGPU(KernelBackend):
             return why
         if x.k.dtype.name not in _DTYPES:
             return f"it doesn't read {x.k.dtype}"
+        before_hopper = case.target.platform == "cuda" and case.target.capability < 9
+        if before_hopper and x.k.dtype.name.startswith("float8"):
+            return f"it reads float8 from Hopper on, and this is {case.target.kind}"
         if x.q.shape[-1] % _LANES or options.value_dim % _LANES:
             return f"head_dim and value_dim must be multiples of {_LANES}"
         if x.table is not None and x.k.shape[1] % _STREAMS:
@@ -116,10 +119,12 @@ def _over_rows(x: Operands, options: Options, interpret: Any, tiles: xla.Tiles) 
         bias = xla.tiled_bias(x, tiles, 0, options.capacity)
         bias = jnp.broadcast_to(bias, (*tiles.q.shape[:-1], options.capacity))
         bias = chunked(bias, 2, -options.capacity % _STREAMS)
+    first, stop = (chunked(jnp.repeat(a[:, None], group, 1), 1) for a in (tiles.first, tiles.stop))
     inputs, tree = jax.tree.flatten(
         _Inputs(
             chunked(tiles.q, 2),
-            *(chunked(jnp.repeat(a[:, None], group, 1), 1) for a in (tiles.first, tiles.stop)),
+            first,
+            stop,
             origins if slot is None else jnp.asarray(origins)[slot],
             np.arange(_STREAMS, dtype=np.int32),
             matrices(x.k, x.v),
@@ -132,7 +137,7 @@ def _over_rows(x: Operands, options: Options, interpret: Any, tiles: xla.Tiles) 
     shapes = [(*grid, queries, _STREAMS, *more) for more in ((), (), (options.value_dim,))]
 
     def kernel(block: Array, *refs: Any) -> None:
-        _kernel(plan, block, tree.unflatten(refs[:-3]), refs[-3:])
+        _kernel(plan, block, jax.tree.unflatten(tree, refs[:-3]), refs[-3:])
 
     outputs = [lax.empty(shape, np.float32) for shape in shapes]
     peaks, totals, values = mosaic_gpu.call(

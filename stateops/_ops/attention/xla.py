@@ -180,11 +180,11 @@ def sums_over(
     options: Options,
     tiles: Tiles,
     start: Any,
-    k: Array,
-    v: Array,
+    rows: list[Array],
     product: Product = _matrix_product,
 ) -> Sums:
-    """The softmax over the rows `k` and `v`, which begin at position `start`."""
+    """The softmax over the keys and values `rows`, which begin at position `start`."""
+    k, v = rows
     visible = tiles.sees(start, k.shape[2])[:, None, None]
     scores = product(tiles.q, k, 3)
     if options.soft_cap is not None:
@@ -204,7 +204,7 @@ def reference(options: Options, x: Operands, product: Product = _matrix_product)
     def one(x: Operands) -> Array:
         def over_rows(tiles: Tiles) -> Sums:
             rows = read(x, options, tiles, np.int32(0), options.capacity)
-            return sums_over(x, options, tiles, np.int32(0), *rows, product=product)
+            return sums_over(x, options, tiles, np.int32(0), rows, product)
 
         return attend(x, options, over_rows)
 

@@ -17,7 +17,7 @@ from stateops._ops.ragged_copy import scatter, slices
 from stateops._ops.ragged_copy.backend import Action, flat
 from stateops._ops.ragged_copy.case import Case
 from stateops._ops.ragged_copy.pallas import PallasBackend
-from stateops._ops.ragged_copy.tpu_pieces import Chunks, Piece, Windows
+from stateops._ops.ragged_copy.tpu_pieces import Chunks, Piece, Transfer, Windows
 
 _LANES = 128
 _IN_FLIGHT = 16
@@ -129,7 +129,7 @@ def write(
             in_specs=[anywhere] * len(arrays),
             out_specs=anywhere,
             scratch_shapes=[
-                pltpu.SemaphoreType.DMA((2 * slots,)),
+                pltpu.SemaphoreType.DMA((slots,)),
                 pltpu.SMEM((3 * slots + 1,), np.int32),
                 *(pltpu.VMEM((slots, *shape), dtype) for shape in shapes),
             ],
@@ -175,22 +175,20 @@ def _kernel(
         segment, via = [vector[i] for vector in table], [x.at[slot] for x in buffers]
         return layout.piece(segment, j, band, source, out, via)
 
-    def transfers(pairs: Any, slot: Array) -> list[Any]:
-        return [
-            pltpu.make_async_copy(*pair, semaphores.at[2 * slot + i])
-            for i, pair in enumerate(pairs)
-        ]
+    def dma(method: str, transfers: list[Transfer], slot: Array) -> None:
+        for here, there, needed in transfers:
+            copy = pltpu.make_async_copy(here, there, semaphores.at[slot])
+            pl.when(needed)(getattr(copy, method))
 
     def flush() -> None:
         def store(slot: Array) -> None:
             held = piece(batch[3 * slot], batch[3 * slot + 1], slot)
-            for fetch in transfers(held.fetches, slot):
-                fetch.wait()
+            dma("wait", held.fetches, slot)
             held.prepare()
-            transfers([held.store], slot)[0].start()
+            dma("start", held.stores, slot)
 
         def finish(slot: Array) -> None:
-            transfers([piece(batch[3 * slot], batch[3 * slot + 1], slot).store], slot)[0].wait()
+            dma("wait", piece(batch[3 * slot], batch[3 * slot + 1], slot).stores, slot)
 
         _loop(batch[taken], store)
         _loop(batch[taken], finish)
@@ -209,8 +207,7 @@ def _kernel(
         slot = batch[taken]
         batch[3 * slot], batch[3 * slot + 1], batch[3 * slot + 2] = i, j, start
         batch[taken] = slot + 1
-        for fetch in transfers(piece(i, j, slot).fetches, slot):
-            fetch.start()
+        dma("start", piece(i, j, slot).fetches, slot)
 
     def add_segment(i: Array) -> None:
         reach = layout.reach(table[0][i], table[2][i])

@@ -14,17 +14,25 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 
+class Transfer(NamedTuple):
+    """One DMA between two refs."""
+
+    source: Any
+    destination: Any
+    needed: Any = True
+
+
 class Piece(NamedTuple):
-    """One trip through a slot of the buffers. Transfers are pairs of refs."""
+    """One trip through a slot of the buffers."""
 
     start: Array  # its first row in the destination
-    fetches: list[tuple[Any, Any]]
+    fetches: list[Transfer]
     prepare: Callable[[], None]
-    store: tuple[Any, Any]
+    stores: list[Transfer]
 
 
 class Chunks(NamedTuple):
-    """Up to `size` rows that are whole tiles."""
+    """Up to `size` rows that are whole tiles, with one DMA for each bit of their count."""
 
     size: int
 
@@ -35,14 +43,19 @@ class Chunks(NamedTuple):
         n, read, at = segment
         done = j * self.size
         count = jnp.minimum(n - done, self.size)
-        held = via[0].at[pl.ds(0, count)]
+        fetches, stores = [], []
+        for rows in (1 << bit for bit in range(self.size.bit_length())):
+            before, needed = count & -2 * rows, count & rows != 0
+            held = via[0].at[pl.ds(before, rows)]
+            stores.append(Transfer(held, out.at[pl.ds(at + done + before, rows)], needed))
+            if source is not None:
+                fetches.append(Transfer(source.at[pl.ds(read + done + before, rows)], held, needed))
 
         def prepare() -> None:
             if source is None:
                 via[0][...] = jnp.zeros(via[0].shape, out.dtype)
 
-        fetches = [] if source is None else [(source.at[pl.ds(read + done, count)], held)]
-        return Piece(at + done, fetches, prepare, (held, out.at[pl.ds(at + done, count)]))
+        return Piece(at + done, fetches, prepare, stores)
 
 
 class Windows(NamedTuple):
@@ -72,11 +85,11 @@ class Windows(NamedTuple):
             out_band = lax.div(at, np.int32(out.shape[1]))
             origin = out_band * out.shape[1]
         start, rows = self._aligned(out, at - origin + j * self.size, self.size, out_band)
-        start, fetches = start + origin, [(rows, window)]
+        start, fetches = start + origin, [Transfer(rows, window)]
         if source is not None:
             wanted = start - at + read
             found, source_rows = self._aligned(source, wanted, longer, band)
-            fetches.append((source_rows, incoming))
+            fetches.append(Transfer(source_rows, incoming))
 
         def prepare() -> None:
             new = jnp.zeros(window.shape, np.int32)
@@ -88,7 +101,7 @@ class Windows(NamedTuple):
             merged = jnp.where((row >= at) & (row < at + n), new, _widen(window[...]))
             window[...] = lax.bitcast_convert_type(merged.astype(_integer(window)), window.dtype)
 
-        return Piece(start, fetches, prepare, (window, rows))
+        return Piece(start, fetches, prepare, [Transfer(window, rows)])
 
 
 def _integer(x: Any) -> np.dtype:
