@@ -12,6 +12,7 @@ import jax
 from jax._src import checkify as _checkify
 from jax._src import config as _config
 from jax._src import core as _core
+from jax._src import sharding_impls as _sharding_impls
 from jax._src.interpreters import ad as _ad
 from jax._src.interpreters import partial_eval as _partial_eval
 from jax.extend import core as _extend_core
@@ -66,6 +67,18 @@ def mosaic_gpu_store(ref: Any, value: Any) -> None:
         importlib.import_module("jax.experimental.pallas.mosaic_gpu").store(
             ref, value, optimized=False
         )
+
+
+def with_a_device(ctx: Any) -> Any:
+    """The context of a lowering rule, in which a program for one device can call cuDNN.
+
+    JAX names the devices only if it saw that call while tracing. Here it just counts them.
+    """
+    axes = ctx.module_context.axis_context
+    if not isinstance(axes, _sharding_impls.ShardingContext) or axes.num_devices > 1:
+        return ctx
+    axes = _sharding_impls.ShardingContext(1, (jax.local_devices()[0],), axes.abstract_mesh)
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=axes))
 
 
 def with_thread_settings(fun: Callable[[], Any]) -> Callable[[], Any]:

@@ -1,6 +1,6 @@
 """Compiles `attend` for an absent accelerator, and checks that decoding never copies the cache.
 
-cuDNN builds its kernels on the card, so `"cudnn"` can't be checked here.
+cuDNN builds its kernels on the card, so `"cudnn"` is only lowered, in the ordinary tests.
 """
 
 import argparse

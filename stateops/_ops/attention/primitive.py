@@ -12,6 +12,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from stateops._core import compat
 from stateops._core.primitives import define_eager, lower_plain, with_result_shardings
 from stateops._core.tracing import mesh_of, vary_like
 from stateops._dispatch.target import lowering_target
@@ -74,6 +75,8 @@ def _lower(platform: str, ctx: Any, *operands: Any, tree: Any, options: Options)
         result = backend.attend(case, tree.unflatten(arrays))
         return with_result_shardings([result], mesh, ctx)
 
+    if options.implementation == "cudnn":
+        ctx = compat.with_a_device(ctx)
     with jax.enable_x64(case.types.sum_dtype == np.float64):
         return lower_plain(plain, mesh, ctx, *operands)
 

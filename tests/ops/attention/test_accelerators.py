@@ -135,20 +135,34 @@ def test_the_automatic_choice_on_a_gpu(call):
 
 
 PROMPTS = Call(dtype="bfloat16", n=(40, 3, 0, 20), group=2)
+FOR_CUDNN = [
+    PROMPTS,
+    PROMPTS._replace(paged=True, packed=True, options="window bias"),
+    PROMPTS._replace(dtype="float16", storage="int8", options="causal mask"),
+]
 
 
-@pytest.mark.parametrize(
-    "call",
-    [
-        PROMPTS,
-        PROMPTS._replace(paged=True, packed=True, options="window bias"),
-        PROMPTS._replace(dtype="float16", storage="int8", options="causal mask"),
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("call", FOR_CUDNN, ids=str)
 @pytest.mark.sweep(1)
 def test_what_cudnn_is_given(call):
     call.check(by("cudnn"))
+
+
+@pytest.mark.parametrize("call", FOR_CUDNN, ids=str)
+@pytest.mark.parametrize("in_shard_map", [False, True])
+@pytest.mark.sweep(1)
+def test_cudnn_lowers_for_a_gpu(call, in_shard_map):
+    cache, q, options = call.arguments()
+    step = functools.partial(by("cudnn"), n=np.array(call.n), layer=1, **options)
+    if in_shard_map:
+        mesh = jax.make_mesh((2,), ("x",))
+        step = jax.shard_map(step, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())
+    with (
+        mock.patch("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91100),
+        mock.patch.object(Target, "kind", "NVIDIA H100"),
+    ):
+        text = jax.jit(step).trace(cache, q).lower(lowering_platforms=("cuda",)).as_text()
+    assert "__cudnn$fmha" in text and "stablehlo.while" not in text
 
 
 MIXED = Call(paged=True, packed=True, head_dim=128, n=(40, 1, 0, 2))
