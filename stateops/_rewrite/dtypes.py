@@ -12,16 +12,16 @@ does on a CPU. A write that adds is left alone, since XLA sums repeated indices 
 import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from stateops._core.repeats import last_entries
 from stateops._dispatch.target import Target
 from stateops._ops.ragged_copy.api import sequence_slice
 from stateops._ops.ragged_copy.backend import cpu_converts
 from stateops._rewrite.graph import Graph, Missed, Node, Value
 from stateops._rewrite.values import holds, is_large, require_untyped_sharding
-from stateops._rewrite.writes import Windows, Write, history, is_buffer, is_sparse
+from stateops._rewrite.writes import Write, history, is_buffer, is_sparse
 
 
 def cast_rows(graph: Graph, node: Node) -> Value | None:
@@ -80,9 +80,7 @@ def use_kernel(graph: Graph, node: Node, target: Target) -> Value | None:
         at, kept = at.ravel(), lax.broadcast_in_dim(windows.kept, grid, [0]).ravel()
         rows, order = buffer.load().reshape(-1, width), lax.iota(np.int32, count)
         if write.count > 1:
-            numbers = Windows(rows.shape, (1, width), {0: at}, kept).numbers()
-            last = jnp.full(count, -1, np.int32).at[numbers].max(jnp.where(kept, order, -1))
-            kept = last[numbers] == order
+            kept &= last_entries([at, kept.astype(np.int32)], [len(rows), 2]) == order
         source, n = updates.reshape(-1, width), kept.astype(np.int32)
         return sequence_slice(source, rows, n, order, at, mode="drop").reshape(shape)
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from stateops._core.indices import MAX_INDEX
+from stateops._core.repeats import last_entries
 from stateops._core.tracing import vary_like
 from stateops._rewrite.graph import Node, Value
 from stateops._rewrite.values import DEPTH, ELEMENTWISE, Axes, reshaped_from, unbroadcast
@@ -25,7 +26,6 @@ _PASS_ON = WRITES | {
 _MODES = lax.GatherScatterMode
 # Finding a window costs about as much as streaming through this many elements.
 WINDOW_COST = 32
-_FEW = 512  # up to this many windows, comparing every pair is quicker than a sort
 
 
 def is_sparse(buffer: Value, count: int, sizes: Sequence[int]) -> bool:
@@ -108,15 +108,9 @@ class Windows:
         return dataclasses.replace(self, sizes=(1,) * len(self.sizes))
 
     def numbers(self) -> Array:
-        """A number below `n` for each window, the same for those that start in the same place."""
-        key = self.start(self.indexed[0])
-        for axis in self.indexed[1:]:
-            key = key * self.shape[axis] + self.start(axis)
-        if len(key) <= _FEW:
-            return (key[None] < key[:, None]).sum(1, np.int32)
-        key, order = lax.sort_key_val(key, lax.iota(np.int32, len(key)))
-        distinct = lax.cumsum(jnp.pad(key[1:] != key[:-1], (1, 0)).astype(np.int32))
-        return jnp.zeros_like(order).at[order].set(distinct)
+        """For each window, the position of the last one that starts in the same place."""
+        axes = self.indexed
+        return jnp.asarray(last_entries([*map(self.start, axes)], [self.shape[a] for a in axes]))
 
 
 def apply(node: Node, operands: Sequence[Array]) -> Array:

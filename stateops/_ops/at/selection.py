@@ -18,10 +18,9 @@ from stateops._core.checks import Indices, are_known, check
 from stateops._core.indices import MAX_INDEX, in_range, read_integers, saturate
 from stateops._core.ordering import opaque_false
 from stateops._core.placement import replicated
+from stateops._core.repeats import last_entries
 from stateops._dispatch.target import target_of
 from stateops._ops.rows import copy_rows, on_numbers, read_runs, row_sharding
-
-_COMPARE_ALL = 64  # up to this many rows, comparing every pair is faster than sorting
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,18 +85,7 @@ class Selection:
 
     def last_entries(self, live: Indices) -> Indices:
         """For each `live` entry, the last live one that names the same row."""
-        xp = np if are_known(live, *self.coordinates) else jnp
-        entries = xp.arange(self.count, dtype=np.int32)
-        keys = xp.stack([*self.coordinates, live.astype(np.int32)])
-        if self.count <= _COMPARE_ALL:
-            same = (keys[:, :, None] == keys[:, None, :]).all(0)
-            return xp.where(same, entries[None, :], 0).max(1, initial=0)
-        order = xp.lexsort(keys).astype(np.int32)  # stable, so equal keys stay in order
-        is_last = xp.append((keys[:, order[1:]] != keys[:, order[:-1]]).any(0), True)
-        ends = xp.minimum.accumulate(xp.where(is_last, entries, self.count)[::-1])[::-1]
-        if xp is np:
-            return order[ends][np.argsort(order)]
-        return jnp.zeros_like(order).at[order].set(order[ends], unique_indices=True)
+        return last_entries([*self.coordinates, live.astype(np.int32)], [*self.sizes, 2])
 
     def _folds(self, x: Array) -> bool:
         """Whether to merge the row axes. Merging a sharded one would gather the array."""
