@@ -23,7 +23,7 @@ from stateops._ops.ragged_copy.registry import BACKENDS
 # Unaligned and uneven, with an empty one, shared source rows, and both ends of both arrays.
 _SEGMENTS = np.array([[3, 0, 37, 1, 18], [0, 5, 1, 2, 22], [0, 1, 11, 7, 78]], np.int32)
 _ROWS = 40, 96
-# Between them these reach every branch of every kernel.
+# Whole tiles, flat rows that are not a power of two, and narrow rows.
 _KINDS = [("float32", (8, 128)), ("bfloat16", (1152,)), ("float32", (3,))]
 # A cache, its dtype, and the tokens of each slot.
 _ATTENTION: list[tuple[Any, str, int]] = [
@@ -151,9 +151,9 @@ def _attention(name: str) -> str:
     return f"ok, in {len(served)} of {len(_ATTENTION)} cases" if served else f"not usable: {why}"
 
 
-def _seconds(write: Callable[[Array], Array], buffer: Array, calls: int = 10) -> float:
+def _seconds(write: Callable[[Array], Array], buffer: Array) -> float:
     """The best time of a call. Calls are queued together, so that dispatch overlaps the work."""
-    times = []
+    times, calls = [], 10
     for _ in range(4):
         start = time.perf_counter()
         for _ in range(calls):

@@ -54,7 +54,7 @@ def as_step(
         module: The linen module.
         mutable: The collections that it may write, as for `apply`.
         method: The method to call, as for `apply`.
-        **options: Those of `stateops.jit`.
+        **options: Those of `jax.jit`.
 
     Examples:
         >>> norm, x = nn.BatchNorm(use_running_average=False, momentum=0.5), jnp.ones((4, 1))

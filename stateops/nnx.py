@@ -50,7 +50,7 @@ def as_step(fun: Any = None, /, **options: Any) -> Any:
 
     Args:
         fun: The function. Leave it out to get a decorator.
-        **options: Those of `stateops.jit`. Argument numbers count the whole state as number 0.
+        **options: Those of `jax.jit`. Argument numbers count the whole state as number 0.
 
     Returns:
         The compiled step, with `lower` and `trace`.

@@ -137,7 +137,7 @@ def test_an_implementation_exports_or_names_one_that_does(name, platform):
     own = {"native": [], "callback": [], "triton": ["cpu"], "mosaic_gpu": ["cpu", "cuda"]}
     own["mosaic_tpu"] = ["cpu", "tpu"]
     if platform not in own.get(name, [platform]):
-        with pytest.raises(ValueError, match=f'can\'t use implementation="{name}"') as error:
+        with pytest.raises(ValueError, match=f'"{name}"') as error:
             exported(name)
         name = next(x for x in re.findall(r'"(\w+)"', str(error.value)) if x != name)
     assert exported(name).platforms == (platform,)
@@ -145,7 +145,7 @@ def test_an_implementation_exports_or_names_one_that_does(name, platform):
 
 def test_a_converted_dtype_exports_exactly_once_an_implementation_is_named():
     state, rows = first_state(jnp.float8_e5m2), noise((8, 128), jnp.float8_e5m2)
-    with pytest.raises(ValueError, match='can\'t be exported, as "slices" can'):
+    with pytest.raises(ValueError, match=r"float8_e5m2.*can't be exported.*slices"):
         export.export(logger())(state, rows, 3)
     new, _ = jax.jit(reloaded(logger(implementation="slices"), state, rows, 3).call)(state, rows, 3)
     assert_bits(new["log"], reference(rows, state["log"], 3, 0, 2))

@@ -1,1 +1,1 @@
-"""Buffers built on `sequence_slice`: packing, a key-value cache and a ring."""
+"""Buffers built on `sequence_slice`: packing, two key-value caches and a ring."""

@@ -10,12 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.tree_util import keystr
 from jax.typing import ArrayLike
 
 from stateops._buffers import quantized, sequences
 from stateops._core import bits
-from stateops._core.arrays import as_array, describe, known_or_traced, require_alive
+from stateops._core.arrays import (
+    as_array,
+    broadcasts_to,
+    describe,
+    known_or_traced,
+    require_fields_alive,
+)
 from stateops._core.checks import Indices, Rule, Violation, check
 from stateops._core.indices import (
     MAX_INDEX,
@@ -57,7 +62,7 @@ class Cache(sequences.Rows, Displayed):
         """The keys as `[slots, capacity, heads, head_dim]`, zero past each slot's length.
 
         A stacked cache gives `[slots, layers, capacity, heads, head_dim]`. XLA may have to copy the
-        cache to transpose it, which `attend` never does.
+        cache to transpose it, which `attend` avoids.
         """
         return self._view(values=False)
 
@@ -130,7 +135,8 @@ class Cache(sequences.Rows, Displayed):
         """Attention over the rows of each slot, with no copy of the cache.
 
         Query `t` of slot `i` belongs to the `t`th of the last `n[i]` rows, and sees that row and
-        all before it. Scores and sums are computed in float32 or wider.
+        all before it. Scores and sums are computed in float32 or wider. Only
+        `implementation="cudnn"` works on a copy.
 
         Args:
             q: Queries, `[slots, T, q_heads, head_dim]`, or packed as for `append`. `q_heads` is a
@@ -171,7 +177,7 @@ class Cache(sequences.Rows, Displayed):
         scores = self.slots, q.shape[-2], q.shape[-3], self.capacity
         given = {
             "scale": scale,
-            "window": _read_window(window, causal),
+            "window": read_window(window, causal),
             "sinks": _read_logits(sinks, "sinks", scores[1:2], "[q_heads]"),
             "bias": _read_logits(bias, "bias", scores, "[slots, q_heads, T, capacity]"),
             "mask": _read_logits(mask, "mask", scores, "[slots, q_heads, T, capacity]"),
@@ -294,15 +300,11 @@ class Cache(sequences.Rows, Displayed):
             rows = quantized.decode(cache._in_order(values))
             return bits.exactly(held, cache.lengths)(rows if self.layers else rows[:, 0])
 
-        self._require_alive()
+        require_fields_alive(self)
         return view(self)
 
-    def _require_alive(self) -> None:
-        for path, leaf in jax.tree.leaves_with_path(self):
-            require_alive(leaf, f"The {type(self).__name__}'s {keystr(path)[1:]}")
-
     def _check(self) -> None:
-        self._require_alive()
+        require_fields_alive(self)
         if self.lengths.ndim != (2 if self.layers else 1):
             name = type(self).__name__
             raise ValueError(
@@ -356,7 +358,8 @@ def _too_many(xp: ModuleType, slots: int, tokens: int, n: Indices) -> Iterator[V
     yield Violation(total > tokens, message, {"total": total})
 
 
-def _read_window(window: ArrayLike | None, causal: bool) -> Indices | None:
+def read_window(window: ArrayLike | None, causal: bool) -> Indices | None:
+    """`window`, which must be at least 1 and is for causal attention only."""
     if window is None:
         return None
     if not causal:
@@ -383,7 +386,6 @@ def _read_logits(value: Any, name: str, shape: tuple[int, ...], axes: str) -> Ar
         raise TypeError("bias is added to the scores, but holds booleans. Pass it as mask.")
     if name == "mask" and x.dtype != bool:
         raise TypeError(f"mask is {describe(x)}, but it must hold booleans. To add it, use bias.")
-    pairs = zip(x.shape[::-1], shape[::-1], strict=False)
-    if x.ndim > len(shape) or any(n not in (1, size) for n, size in pairs):
+    if not broadcasts_to(x, shape):
         raise ValueError(f"{name} is {describe(x)}, but must broadcast to {axes} = {list(shape)}.")
     return jnp.broadcast_to(x, shape) if name == "sinks" else x

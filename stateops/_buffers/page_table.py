@@ -74,7 +74,8 @@ class PageTable(NamedTuple):
     def take(self, parents: Array, before: Array, after: Array) -> "PageTable":
         """Has each slot swap its first `before` pages for the first `after` of its parent."""
         old = finished(self._between(0 * before, before))
-        # This is never true. It has the write wait for that read, and for those of a `release`.
+        # The condition is always false. It makes the write depend on that read, and on those of a
+        # `release`, so that XLA doesn't copy the table.
         after = jnp.where((old.max() > self.free.shape[1]) | (self.free_count.min() < 0), 0, after)
         slots = self.table.reshape(len(before), 1, -1, 1)
         self = self._replace(table=slot_rows.take(slots, parents, after).reshape(self.table.shape))

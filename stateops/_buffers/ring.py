@@ -13,7 +13,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import keystr
 
 from stateops._buffers import ring_rows
-from stateops._core.arrays import as_array, describe, is_numbers, known_or_traced, require_alive
+from stateops._core.arrays import (
+    as_array,
+    describe,
+    is_numbers,
+    known_or_traced,
+    require_fields_alive,
+)
 from stateops._core.checks import Indices, Rule, Violation, are_known, check
 from stateops._core.indices import bounded_integers, in_range, read_integers, saturate, static_size
 from stateops._core.types import ArrayInput, PyTree
@@ -216,8 +222,7 @@ class RingBuffer(ring_rows.RingRows, Displayed):
         return Summary("RingBuffer", leaves, facts, gauges, inline=len(leaves) - 2)
 
     def _check(self) -> None:
-        for path, leaf in jax.tree.leaves_with_path(self):
-            require_alive(leaf, f"The RingBuffer's {keystr(path)[1:]}")
+        require_fields_alive(self)
         if self.cursor.ndim:
             raise ValueError(
                 f"This RingBuffer has extra leading axes: its size is {describe(self.size)}. "

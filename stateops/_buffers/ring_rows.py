@@ -10,12 +10,12 @@ import numpy as np
 from jax import Array, lax
 
 from stateops._core import compat
+from stateops._core.bits import cpu_converts
 from stateops._core.ordering import opaque_false
 from stateops._core.placement import replicated
 from stateops._core.tracing import mesh_of
 from stateops._core.types import PyTree
 from stateops._dispatch.target import Target, target_of
-from stateops._ops.ragged_copy.backend import cpu_converts
 from stateops._ops.rows import copy_rows, on_numbers, zero_rows
 
 

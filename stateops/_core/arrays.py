@@ -15,6 +15,9 @@ from stateops._core.types import ArrayInput
 # From this size, copying an array costs more than dispatching a step.
 LARGE_BYTES = 64 << 10
 
+# The dtypes that exist only with `jax_enable_x64`.
+NEED_X64 = frozenset({"int64", "uint64", "float64", "complex128"})
+
 _KINDS = ((jnp.bool_, bool), (jnp.integer, int), (jnp.floating, float), (jnp.inexact, complex))
 
 
@@ -52,6 +55,18 @@ def require_alive(x: Array, name: str) -> None:
             f"{name} has been deleted, most likely by a call that it was donated to. "
             "Use the value which that call returned."
         )
+
+
+def require_fields_alive(container: Any) -> None:
+    """Refuses a dataclass that holds such an array."""
+    for path, leaf in jax.tree.leaves_with_path(container):
+        require_alive(leaf, f"The {type(container).__name__}'s {jax.tree_util.keystr(path)[1:]}")
+
+
+def broadcasts_to(x: Any, shape: tuple[int, ...]) -> bool:
+    """Whether the array `x` broadcasts to exactly `shape`."""
+    pairs = zip(x.shape[::-1], shape[::-1], strict=False)
+    return x.ndim <= len(shape) and all(n in (1, size) for n, size in pairs)
 
 
 def on_host(value: Any, name: str) -> tuple[np.ndarray, type]:

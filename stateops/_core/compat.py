@@ -69,6 +69,20 @@ def mosaic_gpu_store(ref: Any, value: Any) -> None:
         )
 
 
+def mosaic_gpu_layout(tiles: Any, warp_dims: tuple[int, ...], lane_dims: tuple[int, ...]) -> Any:
+    """A tiled layout with vectors on its last axis. Pallas itself refuses tiles of size 1."""
+    plgpu = importlib.import_module("jax.experimental.pallas.mosaic_gpu")
+    arrays = importlib.import_module("jax.experimental.mosaic.gpu.fragmented_array")
+    given = plgpu.Tiling(tiles), warp_dims, lane_dims, -1
+    found = arrays.TiledLayout(*given, _check_canonical=False).canonicalize()
+    return plgpu.Layout.TILED(found.tiling, found.warp_dims, found.lane_dims, found.vector_dim)
+
+
+def lowers_for_export(options: dict[str, Any]) -> bool:
+    """Whether these options of `Traced.lower` come from `jax.export`."""
+    return getattr(options.get("_private_parameters"), "for_export", False)
+
+
 def with_a_device(ctx: Any) -> Any:
     """The context of a lowering rule, in which a program for one device can call cuDNN.
 

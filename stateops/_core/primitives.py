@@ -25,6 +25,13 @@ def define_eager(primitive: Primitive) -> None:
     primitive.def_impl(impl)
 
 
+def define_lowering(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """Lowers `primitive` everywhere by `rule`, which is first given the name of the platform."""
+    mlir.register_lowering(primitive, functools.partial(rule, "this accelerator"))
+    for platform in ("cpu", "cuda", "tpu"):
+        mlir.register_lowering(primitive, functools.partial(rule, platform), platform)
+
+
 def lower_plain(
     fun: Callable[..., list[Array]], mesh: AbstractMesh, ctx: Any, *operands: Any
 ) -> Any:

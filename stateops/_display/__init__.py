@@ -1,1 +1,1 @@
-"""Text and HTML for containers and reports, and the drawing of segments."""
+"""Text and HTML for containers, and the drawing of segments."""

@@ -1,7 +1,7 @@
 """Naming the cause, once a leaf is known not to be updated in place."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -11,10 +11,9 @@ from stateops._explain.causes import Cause
 from stateops._explain.flow import WRITES, Value
 from stateops._explain.follow import Tracker
 from stateops._explain.slots import Slot
+from stateops._steps.executor import blocking_setting
 
 _STAGING = {"parameter", "bitcast", "join", "copy", "slice", *WRITES}
-_SETTINGS = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")
-_config: Any = jax.config
 
 
 class Finding(NamedTuple):
@@ -23,11 +22,6 @@ class Finding(NamedTuple):
     cause: Cause
     costs: Sequence[Value] = ()  # what is written that needn't be
     detail: str = ""  # for the remedy
-
-
-def blocking_setting() -> str | None:
-    """The JAX setting that is switching donation off, if any."""
-    return next((name for name in _SETTINGS if getattr(_config, name)), None)
 
 
 def unpaired(call: LoweredCall, slot: Slot, old: Value | None, new: Value | None) -> Finding:
@@ -44,7 +38,7 @@ def unpaired(call: LoweredCall, slot: Slot, old: Value | None, new: Value | None
         types = f"{slot.before} and comes out as {slot.after}"
         if old is not None and new.shape.dims != old.shape.dims:
             return Finding(causes.GROWS, detail=types)
-        widened = _config.jax_enable_x64 and new.shape.dtype in ("f64", "s64", "u64", "c128")
+        widened = jax.enable_x64.value and new.shape.dtype in ("f64", "s64", "u64", "c128")
         return Finding(causes.WIDENED if widened else causes.DRIFTS, detail=types)
     if old is None:
         return Finding(causes.PRUNED)

@@ -15,6 +15,7 @@ from stateops._explain.hlo import Module
 from stateops._explain.slots import Slot, slots_of
 from stateops._explain.source_lines import source_line
 from stateops._explain.temporaries import find_temporaries
+from stateops._steps.executor import blocking_setting
 
 
 class Findings(NamedTuple):
@@ -99,7 +100,7 @@ class _Program:
         if not nbytes and slot.after == slot.before:
             return Leaf(slot.path, 0, "unchanged")
         reused = slot.donated and old and new and self._donors[slot] is old
-        if reused and not diagnose.blocking_setting():
+        if reused and not blocking_setting():
             finding = self._update(slot)
             return self._leaf(slot.path, nbytes, finding, _bytes(finding.costs), trail)
         self._blamed.update(trail)

@@ -11,7 +11,7 @@ from flax.linen import dot_product_attention
 from jax import Array
 from jax.typing import ArrayLike
 
-from stateops._buffers.cache import Cache
+from stateops._buffers.cache import Cache, read_window
 from stateops._buffers.kv_cache import KVCache
 from stateops._buffers.packing import segment_ids, segment_positions
 from stateops._core.arrays import describe
@@ -120,11 +120,9 @@ def uncached(call: Call, q: Array, k: Array, v: Array) -> Array:
         k = _rotated(call.rotary, k, jnp.broadcast_to(at if rows == length else r, k.shape[:-2]))
     elif call.positions is not None:
         raise ValueError("positions are only for the rotary hook, and this layer has none.")
-    if call.window is not None and not call.causal:
-        raise ValueError("window needs causal attention. Use a mask.")
-    visible: Any = None
-    if call.causal:
-        visible = (t[:, None] >= r) & (t[:, None] - r < (call.window or length))
+    visible: Any = t[:, None] >= r if call.causal else None
+    if (window := read_window(call.window, call.causal)) is not None:
+        visible &= t[:, None] - r < window
     if call.n is not None:
         real = (t < _read_n(call.n, q)[..., None])[..., None, None]
         q = jnp.where(real, q, 0)
@@ -209,10 +207,11 @@ def _through_views(
     )
     real = jnp.arange(length, dtype=np.int32) < n[:, None]
     visible, held = (r < lengths[:, None])[:, None, None], real & (dropped == 0)[:, None]
+    window = read_window(call.window, call.causal)
     if call.causal:
         visible = cache.mask(length, n, layer=layer)
         held, stop = visible[:, 0].any(-1), visible.sum(-1, np.int32, keepdims=True)
-        visible &= r >= stop - (call.window or cache.capacity)
+        visible &= r >= stop - (cache.capacity if window is None else window)
     k, v, visible, real, held = (
         x.reshape(*batch, *x.shape[1:]) for x in (k, v, visible, real, held)
     )

@@ -13,6 +13,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from stateops._core import boxes
 from stateops._core.tracing import is_eager
 from stateops._flax.import_nnx import nnx
 
@@ -156,7 +157,7 @@ class _Survey:
         elif isinstance(x, set):
             self.outline[path] = self._watch(x)
             self.contents.append((path, self.outline[path]))
-        elif not is_node and (x is None or jax.tree_util.all_leaves([x])):
+        elif not is_node and (x is None or boxes.is_leaf(x)):
             self.outline[path] = x
             if contained:
                 self.contents.append((path, x))

@@ -20,7 +20,7 @@ from stateops._rewrite.values import is_large, require_untyped_sharding
 
 
 def split_cond(graph: Graph, node: Node, target: Target) -> Value | None:
-    """Rewrites a `cond` whose first branch, or third, changes a buffer that a branch writes."""
+    """Splits a `cond` that writes a buffer, unless the first of two branches leaves it alone."""
     if target.platform != "cpu" or compat.CPU_BRANCHES_IN_PLACE:
         return None
     sources, buffer = {}, None  # for each large result, the position of the operand that it updates

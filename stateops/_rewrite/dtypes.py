@@ -15,10 +15,10 @@ import jax
 import numpy as np
 from jax import Array, lax
 
+from stateops._core.bits import cpu_converts
 from stateops._core.repeats import last_entries
 from stateops._dispatch.target import Target
 from stateops._ops.ragged_copy.api import sequence_slice
-from stateops._ops.ragged_copy.backend import cpu_converts
 from stateops._rewrite.graph import Graph, Missed, Node, Value
 from stateops._rewrite.values import holds, is_large, require_untyped_sharding
 from stateops._rewrite.writes import Write, history, is_buffer, is_sparse

@@ -25,6 +25,7 @@ from jax.extend.core import (
 from jax.sharding import Sharding
 
 from stateops._core import compat
+from stateops._core.arrays import NEED_X64
 from stateops._core.tracing import broadcasting
 
 # For each primitive whose bodies are rewritten, the parameters that hold them.
@@ -38,7 +39,6 @@ BODIES = {
 }
 _CALLS = {"in_place", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"}
 _IDENTITIES = {"stop_gradient", "copy", "name", "stateops_depends_on", "stateops_guard"}
-_NEED_X64 = {"int64", "uint64", "float64", "complex128"}
 
 _load_p = Primitive("load")
 _load_p.def_abstract_eval(lambda value: value.aval)
@@ -178,7 +178,7 @@ class Graph:
     @functools.cached_property
     def _needs_x64(self) -> bool:
         dtypes = {str(x.dtype) for x in {x for node in self._nodes for x in node.operands}}
-        return bool(dtypes & _NEED_X64) or jax.dtypes.canonicalize_dtype(int) == np.int64
+        return bool(dtypes & NEED_X64) or jax.dtypes.canonicalize_dtype(int) == np.int64
 
     def inline(
         self, jaxpr: Any, args: Sequence[Value], locate: Callable[[Any], Any] | None = None

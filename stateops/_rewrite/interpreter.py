@@ -80,14 +80,14 @@ class _Run:
                     self.simplify(body)
                 for rule in _RULES.get(node.name, ()):
                     self.attempt(rule, graph, node)
-                if node.name in ("add", "add_any", "sub"):
+                if node.name in sparse.UPDATES:
                     self.attempt(sparse.update_rows, graph, node, self.target)
 
     def finish(self, graph: Graph) -> None:
         """Makes the writes ones that XLA does in place. That hides them from the other rules.
 
         XLA copes with a plain read beside a write, so a healthy program is left as it is. It often
-        doesn't with those that rules add, so after the first rewrite nothing is left to it.
+        doesn't with those that rules add, so once any rewrite is made, every read is ordered here.
         """
         for node in graph.nodes():
             if node.name == "cond":

@@ -58,7 +58,10 @@ def _views(value: Value) -> list[Value]:
 def order_reads(
     graph: Graph, node: Node, target: Target, position: int, thorough: bool
 ) -> Value | None:
-    """Orders the reads of an operand of `node` before it: if `thorough`, those XLA might too."""
+    """Orders the reads of an operand of `node` before it.
+
+    With `thorough`, that includes the reads that XLA would probably order itself.
+    """
     buffer = node.operands[position]
     while source := reshaped_from(buffer):
         buffer = source

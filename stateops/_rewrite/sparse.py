@@ -25,7 +25,8 @@ from stateops._rewrite.values import is_large, known, require_untyped_sharding, 
 from stateops._rewrite.writes import Windows, Write, apply, is_buffer, is_sparse, is_stored
 
 _SUMS = ("add", "add_any")
-_KEEP_ZERO = (*_SUMS, "sub", "neg", "convert_element_type")
+UPDATES = (*_SUMS, "sub")
+_KEEP_ZERO = (*UPDATES, "neg", "convert_element_type")
 _MOST_NODES = 64
 _FILL_BYTES = 256 << 10
 

@@ -70,6 +70,14 @@ class Arguments:
         if names := _listed(options.get("donate_argnames")):
             self.donated["donate_argnames"] = names
 
+    @property
+    def static_options(self) -> dict[str, Any]:
+        """The options of `jax.jit` that give the static arguments."""
+        return {
+            "static_argnums": sorted(self.static),
+            "static_argnames": sorted(self._static_names),
+        }
+
     def split(self, args: Args, kwargs: Kwargs) -> tuple[Args, Args, Kwargs]:
         """The state arguments, and all the arguments with `None` in place of those."""
         if args and self.state == (0,):
@@ -116,6 +124,11 @@ class Arguments:
             return [shardings] * len(self.state), shardings
         # JAX leaves the static arguments out of this list.
         places = [i - sum(0 <= static < i for static in self.static) for i in self.state]
+        if len(shardings) <= max(places):
+            raise ValueError(
+                f"in_shardings has {len(shardings)} items, but the state is at position "
+                f"{max(places)}. Give one for each argument that isn't static."
+            )
         rest = tuple(None if i in places else x for i, x in enumerate(shardings))
         return [shardings[i] for i in places], rest
 

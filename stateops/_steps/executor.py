@@ -25,11 +25,19 @@ from stateops._steps.preparation import Signature
 from stateops._steps.programs import Program, Shardings
 from stateops._steps.structure import NumberChanged
 
-_config: Any = jax.config
 flatten = jax.tree_util.default_registry.flatten  # `jax.tree.flatten`, less two Python calls
 
 # The next state arguments, the result with `None` in their places, and those places.
 Outcome = tuple[tuple[PyTree, ...], PyTree, tuple[Place, ...]]
+
+
+def blocking_setting() -> str | None:
+    """The JAX setting that is switching donation off, if any."""
+    # To find a NaN, JAX runs the step again, so it needs the state alive.
+    for name in ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs"):
+        if getattr(jax.config, name):
+            return name
+    return None
 
 
 class NeedsCompile(Exception):
@@ -80,9 +88,7 @@ class Executor:
     def run(self, args: Args, kwargs: Kwargs) -> Outcome:
         """Runs the step on `args`, and consumes the state among them."""
         states, args, kwargs = self.arguments.split(args, kwargs)
-        # To find a NaN, JAX runs the step again, so it needs the state alive.
-        debugging = _config.jax_disable_jit or _config.jax_debug_nans or _config.jax_debug_infs
-        if debugging or not is_eager():
+        if blocking_setting() or not is_eager():
             return self._retrying(self._run_nested, states, args, kwargs)
         return self._run_again(states, args, kwargs) or self._retrying(
             self._run_first, states, args, kwargs
@@ -242,8 +248,7 @@ class Executor:
     def _inspect(self, states: Args, args: Args, kwargs: Kwargs) -> tuple[Args, Args, Kwargs]:
         """Refuses what no program could serve, and returns the call boxed and strongly typed."""
         names = self.arguments.names
-        others = [x for i, x in enumerate(args) if i not in self.arguments.state]
-        for name, tree in (*zip(names, states, strict=True), ("args", others), ("kwargs", kwargs)):
+        for name, tree in (*zip(names, states, strict=True), ("args", args), ("kwargs", kwargs)):
             ledger.refuse_stale(self.name, name, tree)
 
         def strong(path: KeyPath, leaf: Any) -> Any:

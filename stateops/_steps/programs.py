@@ -8,6 +8,7 @@ import jax
 from jax import Array
 from jax.tree_util import keystr
 
+from stateops._core.boxes import is_leaf
 from stateops._core.placement import Placement
 from stateops._core.types import PyTree
 from stateops._steps import pairing, preparation, tracing
@@ -40,9 +41,15 @@ class Shardings:
         self._outputs, self._rest = [outputs] * count, outputs
         if type(outputs) in (list, tuple):
             self._places, self._rest = places or [(i,) for i in range(count)], tuple(outputs)  # type: ignore[arg-type]
-            self._outputs = [pairing.item_at(outputs, place) for place in self._places]
+            try:
+                self._outputs = [pairing.item_at(outputs, place) for place in self._places]
+            except IndexError:
+                raise ValueError(
+                    f"out_shardings has {len(self._rest)} items, too few to reach the state. Give "
+                    "one for each item that the step returns."
+                ) from None
             self._rest = tracing.result_of([None] * count, self._rest, self._places)
-        elif not jax.tree_util.all_leaves([outputs]):
+        elif not is_leaf(outputs):
             self._rest = None  # a container that isn't a tuple is a state, returned alone
 
     def asked(self, states: Sequence[PyTree]) -> list[Placement | None]:

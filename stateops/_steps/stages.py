@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from stateops._core import boxes
+from stateops._core import boxes, compat
 from stateops._steps import tracing
 from stateops._steps.executor import Executor
 from stateops._steps.protocol import Call
@@ -53,7 +53,7 @@ class _Rebuilding:
 
     def lower(self, **options: Any) -> "_Rebuilding":
         executor, _, why = self._context
-        if getattr(options.get("_private_parameters"), "for_export", False):
+        if compat.lowers_for_export(options):
             raise ValueError(
                 f"Step {executor.name} can't be exported for this state, because {why}."
             )

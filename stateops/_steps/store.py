@@ -196,8 +196,12 @@ class Store(Displayed, Generic[State]):
 
     def _as(self, method: str, fun: Any) -> StepLike:
         """`fun` compiled for `method`. A callable object that can't be hashed goes by identity."""
-        unhashable = callable(fun) and type(fun).__hash__ is None
-        return self._compiled(method, fun.__call__ if unhashable else fun)
+        try:
+            hash(fun)
+        except TypeError:
+            _require_callable(method, fun)
+            fun = fun.__call__
+        return self._compiled(method, fun)
 
     @contextlib.contextmanager
     def _locked(self, method: str, needs_state: bool = True) -> Iterator[None]:
@@ -280,10 +284,14 @@ class Store(Displayed, Generic[State]):
         )
 
 
-def _compile(method: str, fun: Any) -> StepLike:
-    """The step with which the store's `method` runs `fun`."""
+def _require_callable(method: str, fun: Any) -> None:
     if not callable(fun):
         raise TypeError(f"Store.{method} needs a function of the state; got {fun!r}.")
+
+
+def _compile(method: str, fun: Any) -> StepLike:
+    """The step with which the store's `method` runs `fun`."""
+    _require_callable(method, fun)
     if compat.has_shardings(fun):
         raise TypeError(
             "A Store can't apply the shardings of a jax.jit function to its state. Compile the "
@@ -299,6 +307,8 @@ def _compile(method: str, fun: Any) -> StepLike:
         return nothing, fun(boxes.unbox_ties(state), *args, **kwargs)
 
     evaluate.__name__ = name_of(fun)
+    if isinstance(fun, Step):
+        options = fun.__stateops_call__((), {}).executor.arguments.static_options
     if options:
         options["static_argnums"] = [i + (i >= 0) for i in options["static_argnums"]]
     return Step(Executor(evaluate, (0,), ((0,),), options))

@@ -38,11 +38,10 @@ def checked(
     def step(*args: Any, **kwargs: Any) -> Flat:
         before, args, kwargs = arguments.split(args, kwargs)
         args, kwargs = arguments.map_traced(_unboxed, args, kwargs)
-        others = [x for i, x in enumerate(args) if i not in arguments.state], kwargs
-        variables = structure.variables_in(*others)
+        variables = structure.variables_in(args, kwargs)
         # `fun` gets containers of its own, since it may mutate them.
         result = fun(*arguments.join(unbox(before), args), **kwargs)
-        structure.refuse_lost_writes(name, variables, structure.variables_in(*others), result)
+        structure.refuse_lost_writes(name, variables, structure.variables_in(args, kwargs), result)
 
         places = given or pairing.find_places(name, names, arguments.state, unbox(before), result)
         after = tuple(_item(name, result, place) for place in places)

@@ -323,6 +323,8 @@ DECODE = {"decode": True, "capacity": 4}
         ({}, {"n_kv": 2}, ValueError, "n_kv is for the inputs_k"),
         (DECODE | {"causal": False}, {}, ValueError, "First pass inputs_k"),
         ({"soft_cap": 9.0}, {"sow_weights": True}, ValueError, "can't be used with sow_weights"),
+        ({"window": 0}, {}, IndexError, "window must be from 1"),
+        (DECODE | {"window": 0}, {"sow_weights": True}, IndexError, "window must be from 1"),
         ({"qkv_features": 6}, {}, ValueError, "multiple of num_heads=4"),
         ({"num_kv_heads": 3}, {}, ValueError, "multiple of num_kv_heads=3"),
         ({"rotary": lambda x, _: x[0]}, {}, ValueError, "rotary must keep the shape"),

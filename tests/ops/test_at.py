@@ -46,6 +46,7 @@ INDICES = [
     A([True, False, True, False, True]),
     (slice(None), X[0] > 4),
     np.arange(100) % 5,
+    (slice(None), A([0, 1, 3]), ..., A([2, 0, 1])),
 ]
 
 
@@ -173,6 +174,11 @@ def test_a_predicate_without_an_index():
     assert so.at(x).apply(jnp.negative, where=True).tolist() == [0, -1, -2]
 
 
+def test_an_ellipsis_selects_all_of_a_scalar():
+    state = so.at({"n": 1, "x": jnp.arange(2)})[...].add(1)
+    assert state["n"] == 2 and state["x"].tolist() == [1, 2]
+
+
 STATE = {"weights": jnp.zeros((3, 2)), "key": jax.random.key(0), "box": Box([])}
 
 
@@ -190,6 +196,7 @@ STATE = {"weights": jnp.zeros((3, 2)), "key": jax.random.key(0), "box": Box([])}
         (lambda: so.at(STATE, "weights")[A([True])].get(), IndexError, "boolean index has shape"),
         (lambda: jax.jit(lambda m: so.at(m)[m].get())(A([True])), TypeError, "where="),
         (lambda: jax.jit(lambda i: so.at(X)[i:].get())(0), TypeError, "jnp.arange"),
+        (lambda: so.at({"act": "relu"}, "act").set("gelu"), TypeError, "static leaf 'relu'"),
         (lambda: so.at(X)[0][0], TypeError, "one index"),
         (lambda: so.at(STATE, "weights")[0].set(jnp.ones(3)), ValueError, "doesn't broadcast"),
         (lambda: so.at(STATE, "weights").set(jnp.ones(2, int)), TypeError, "dtypes must match"),

@@ -105,6 +105,8 @@ def test_an_ambiguous_place_asks_for_state_outnums():
         ({"state_argnums": 1, "static_argnames": "count"}, (), ValueError, "can't be static"),
         ({"state_argnums": 2}, (1,), TypeError, "as argument 2"),
         ({"state_outnums": 3}, ({"w": 1.0}, 0, np.ones(())), TypeError, "returned 3 values"),
+        ({"state_argnums": 1, "in_shardings": (None,)}, (), ValueError, "in_shardings has 1 "),
+        ({"state_outnums": 2, "out_shardings": (None,) * 2}, (), ValueError, "out_shardings has 2"),
     ],
 )
 def test_bad_options_are_refused(options, args, error, message):
@@ -191,10 +193,16 @@ def test_tied_weights_stay_tied():
 @needs_nnx
 def test_a_write_to_a_variable_outside_the_state_is_refused_unless_it_is_returned():
     rngs = nnx.Rngs(0)
-    with pytest.raises(ValueError, match=r"args\[0\].*would be lost.*as_step"):
+    with pytest.raises(ValueError, match=r"args\[1\].*would be lost.*as_step"):
         so.jit(lambda n, rngs: (n, rngs.normal(())))(0, rngs)
     _, (_, rngs) = so.jit(lambda n, rngs: (n, (rngs.normal(()), rngs)))(0, rngs)
     assert rngs.default.count[...] == 1
+
+
+def test_a_deleted_argument_is_named_by_its_position():
+    (gone := jnp.ones(2)).delete()
+    with pytest.raises(RuntimeError, match=r"stale args\[2\]"):
+        so.jit(lambda x, a, b: x + a + b)(jnp.ones(2), 1.0, gone)
 
 
 def test_an_array_that_a_step_reads_as_a_python_number_survives():

@@ -276,6 +276,26 @@ def test_an_unhashable_step_is_compiled_once(compiles):
     assert compiles.count("jit(__call__)") == 1
 
 
+def test_a_frozen_step_may_hold_an_array():
+    @dataclasses.dataclass(frozen=True)
+    class Adder:
+        amount: jax.Array
+
+        def __call__(self, state):
+            return state + self.amount
+
+    store = so.Store(0)
+    store.update(Adder(jnp.int32(3)))
+    assert store.state == 3
+    with pytest.raises(TypeError, match="needs a function"):
+        store.update([])
+
+
+def test_evaluate_keeps_the_static_arguments_of_a_step():
+    step = so.jit(lambda x, word: (x, x + len(word)), static_argnums=1)
+    assert so.Store(1).evaluate(step, "abc")[1] == 4
+
+
 @needs_nnx
 def test_an_nnx_step_keeps_its_static_arguments():
     import stateops.nnx

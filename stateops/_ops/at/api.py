@@ -12,7 +12,15 @@ from jax import Array
 from jax.tree_util import keystr
 
 from stateops._core import bits, boxes
-from stateops._core.arrays import as_array, conform, describe, is_key, is_numbers, known_or_traced
+from stateops._core.arrays import (
+    as_array,
+    broadcasts_to,
+    conform,
+    describe,
+    is_key,
+    is_numbers,
+    known_or_traced,
+)
 from stateops._core.checks import Indices, are_known
 from stateops._core.ownership import fresh
 from stateops._core.placement import place, placement_of, replicated
@@ -122,6 +130,13 @@ class _Parts:
         )
 
     def write(self, value: PyTree, where: ArrayInput | None, add: bool = False) -> PyTree:
+        if jax.tree_util.treedef_is_leaf(self._tree) and self._leaves:
+            (leaf,) = self._leaves
+            if not isinstance(leaf, _Part):
+                raise TypeError(
+                    f"{self._name} is the static leaf {leaf!r}, and at updates only arrays and "
+                    "numbers. Build the state again with the new value."
+                )
         pairs = zip(self._leaves, self._for_each_leaf(value), strict=True)
         return self._tree.unflatten(
             _on_mesh(x.write, new, where, add) if isinstance(x, _Part) else x for x, new in pairs
@@ -157,6 +172,8 @@ class _Part:
 
     def __init__(self, leaf: Any, name: str, index: tuple[Any, ...] | None) -> None:
         self.x, self._name = as_array(leaf, name), name
+        if not self.x.ndim and all(item is ... for item in index or ()):
+            index = None
         self._rows = None if index is None else select(index, self.x, name)
         self._old: Array | None = None  # the rows, once they have been read
 
@@ -203,8 +220,7 @@ class _Part:
 
     def _broadcast(self, value: Any, shape: tuple[int, ...]) -> Array:
         array, part = as_array(value, "value", self.x.dtype), f"the selected part of {self._name}"
-        pairs = zip(array.shape[::-1], shape[::-1], strict=False)
-        if array.ndim > len(shape) or any(n not in (1, size) for n, size in pairs):
+        if not broadcasts_to(array, shape):
             raise ValueError(
                 f"value is {describe(array)}, which doesn't broadcast to {part}, of shape "
                 f"{list(shape)}."

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
-from jax.tree_util import DictKey, GetAttrKey
+from jax.tree_util import GetAttrKey
 
 from stateops._core.boxes import children_with_keys, is_leaf
 from stateops._core.types import PyTree
@@ -67,11 +67,7 @@ def _label(entry: Any) -> Any:
     """What a user writes for an entry of a key path."""
     if isinstance(entry, GetAttrKey):
         return entry.name
-    return (
-        entry.key
-        if isinstance(entry, DictKey)
-        else getattr(entry, "idx", getattr(entry, "key", entry))
-    )
+    return getattr(entry, "idx", getattr(entry, "key", entry))
 
 
 def _missing(name: str, key: Any, labels: list[Any]) -> KeyError:

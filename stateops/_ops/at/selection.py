@@ -119,7 +119,8 @@ def select(index: tuple[Any, ...], x: Array, name: str) -> Selection:
     arrays = [i for i, item in enumerate(items) if item is not None and not isinstance(item, slice)]
     block = np.broadcast_shapes(*(items[i].shape for i in arrays))
     # As in NumPy, the axes of the index arrays stay in place if those are adjacent, or else lead.
-    adjacent = not arrays or arrays[-1] - arrays[0] < len(arrays)
+    given = [i for i, item in enumerate(index) if not _is_basic(item)]
+    adjacent = not given or given[-1] - given[0] < len(given)
     shape, first = ([], 0) if adjacent else (list(block), 0)
     parts: list[tuple[Indices, int]] = []  # for each row axis: its indices, and where those end
     valid: Indices = np.True_
@@ -150,6 +151,10 @@ def select(index: tuple[Any, ...], x: Array, name: str) -> Selection:
     return Selection(tuple(shape), sizes, coordinates, valid, math.prod(block) > 1, run)
 
 
+def _is_basic(item: Any) -> bool:
+    return item is None or item is ... or isinstance(item, slice)
+
+
 def _expand(index: tuple[Any, ...], x: Array, name: str) -> list[Any]:
     """The items of `index` as `None`, slices and integer arrays, without trailing full slices."""
     items: list[Any] = []
@@ -157,7 +162,7 @@ def _expand(index: tuple[Any, ...], x: Array, name: str) -> list[Any]:
     for item in index:
         if isinstance(item, slice) and has_tracer((item.start, item.stop, item.step)):
             raise TypeError("A slice can't have traced bounds. Index with start + jnp.arange(n).")
-        if item is None or item is ... or isinstance(item, slice):
+        if _is_basic(item):
             items.append(item)
             continue
         array, kind = known_or_traced(item, "An index")

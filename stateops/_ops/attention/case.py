@@ -96,6 +96,10 @@ class Backend(Implementation[Case], abc.ABC):
     def attend(self, case: Case, x: Operands) -> Array:
         """The result, like `x.q` with a last axis of `value_dim`."""
 
+    def lowering_context(self, ctx: Any) -> Any:
+        """The context in which `attend` is lowered, given that of the call."""
+        return ctx
+
 
 class KernelBackend(Backend):
     """A kernel for one accelerator. On a CPU, an interpreter or a stand-in may take its place."""

@@ -5,13 +5,15 @@ So it gets a copy of the rows and a mask, which cost little beside a prompt's pr
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from stateops._ops.attention import xla
+from stateops._core import compat
+from stateops._ops.attention import tiling
 from stateops._ops.attention.case import Case, KernelBackend, Operands
 
 
@@ -36,19 +38,22 @@ class _CuDNN(KernelBackend):
         return None
 
     def attend(self, case: Case, x: Operands) -> Array:
-        return xla.attend_by_library(x, case.options, functools.partial(_over_rows, case, x))
+        return tiling.attend_by_library(x, case.options, functools.partial(_over_rows, case, x))
+
+    def lowering_context(self, ctx: Any) -> Any:
+        return compat.with_a_device(ctx)
 
 
 IMPLEMENTATION = _CuDNN()
 
 
-def _over_rows(case: Case, x: Operands, tiles: xla.Tiles) -> Array:
+def _over_rows(case: Case, x: Operands, tiles: tiling.Tiles) -> Array:
     (count, heads, group, tokens, width), capacity = tiles.q.shape, case.options.capacity
-    rows = xla.read(x, case.options, tiles, np.int32(0), capacity)
+    rows = tiling.read(x, case.options, tiles, np.int32(0), capacity)
     q = tiles.q.reshape(count, heads * group, tokens, width)
     visible, bias = tiles.sees(0, capacity)[:, None], None
     if x.bias is not None:
-        bias = xla.tiled_bias(x, tiles, 0, capacity)
+        bias = tiling.tiled_bias(x, tiles, 0, capacity)
         bias = bias.reshape(len(bias), -1, *bias.shape[3:])
         visible &= bias != -np.inf
         bias = jnp.where(visible, bias, 0).astype(x.q.dtype)

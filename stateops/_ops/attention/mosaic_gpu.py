@@ -14,13 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic.gpu import fragmented_array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from stateops._core import compat
 from stateops._core.indices import MAX_INDEX
 from stateops._ops import mosaic_gpu
-from stateops._ops.attention import xla
+from stateops._ops.attention import tiling
 from stateops._ops.attention.case import Case, KernelBackend, Operands, Options
 
 _STREAMS = 8
@@ -87,10 +86,10 @@ class _Plan(NamedTuple):
 
 def attend(x: Operands, options: Options, interpret: Any = False) -> Array:
     """See `Backend.attend`."""
-    return xla.attend(x, options, functools.partial(_over_rows, x, options, interpret))
+    return tiling.attend(x, options, functools.partial(_over_rows, x, options, interpret))
 
 
-def _over_rows(x: Operands, options: Options, interpret: Any, tiles: xla.Tiles) -> xla.Sums:
+def _over_rows(x: Operands, options: Options, interpret: Any, tiles: tiling.Tiles) -> tiling.Sums:
     count, heads, group, tokens, _ = tiles.q.shape
     chunks = pl.cdiv(group * tokens, _QUERIES)
     queries = pl.cdiv(group * tokens, chunks)
@@ -116,7 +115,7 @@ def _over_rows(x: Operands, options: Options, interpret: Any, tiles: xla.Tiles) 
         origins = slots * heads * x.k.shape[2] + x.held_layer * size
     bias = None
     if x.bias is not None:
-        bias = xla.tiled_bias(x, tiles, 0, options.capacity)
+        bias = tiling.tiled_bias(x, tiles, 0, options.capacity)
         bias = jnp.broadcast_to(bias, (*tiles.q.shape[:-1], options.capacity))
         bias = chunked(bias, 2, -options.capacity % _STREAMS)
     first, stop = (chunked(jnp.repeat(a[:, None], group, 1), 1) for a in (tiles.first, tiles.stop))
@@ -147,7 +146,7 @@ def _over_rows(x: Operands, options: Options, interpret: Any, tiles: xla.Tiles) 
     weights = jnp.exp(peaks - peak)[..., None]
     parts = peak[..., None], weights * totals[..., None], weights * values
     sums = (a.sum((1, 5)).reshape(count, heads, chunks * queries, -1) for a in parts)
-    return xla.Sums(*(a[:, :, : group * tokens].reshape(*tiles.q.shape[:-1], -1) for a in sums))
+    return tiling.Sums(*(a[:, :, : group * tokens].reshape(*tiles.q.shape[:-1], -1) for a in sums))
 
 
 class _Rows(NamedTuple):
@@ -161,12 +160,8 @@ class _Rows(NamedTuple):
         if self.plain:
             return x
         vector = math.gcd(self.width // _LANES, mosaic_gpu.VECTOR_BYTES // self.itemsize)
-        tiling = plgpu.Tiling(((_STREAMS, _LANES * vector), (2, _LANES * vector), (vector,)))
-        found = fragmented_array.TiledLayout(tiling, (-5,), (-3, -2), -1, _check_canonical=False)
-        found = found.canonicalize()
-        layout = plgpu.Layout.TILED(
-            found.tiling, found.warp_dims, found.lane_dims, found.vector_dim
-        )
+        tiles = (_STREAMS, _LANES * vector), (2, _LANES * vector), (vector,)
+        layout = compat.mosaic_gpu_layout(tiles, warp_dims=(-5,), lane_dims=(-3, -2))
         return plgpu.layout_cast(x, layout if without is None else layout.reduce(without))
 
     def load(self, ref: Any, *index: Any, without: int | None = None) -> Array:
@@ -220,7 +215,7 @@ def _kernel(plan: _Plan, block: Array, x: _Inputs, outputs: Any) -> None:
             scales += [by_stream(x.scales[-odd], rows, part)] if x.scales else []
         return at, found, scales
 
-    def add_step(step: Array, sums: list[xla.Sums]) -> list[xla.Sums]:
+    def add_step(step: Array, sums: list[tiling.Sums]) -> list[tiling.Sums]:
         starts = [begin + step * _STEP + i for i in range(0, _STEP, _STREAMS)]
         scores: list[list[Array]] = [[] for _ in queries]
         rows = []
@@ -240,17 +235,17 @@ def _kernel(plan: _Plan, block: Array, x: _Inputs, outputs: Any) -> None:
         return [_add(values, *each, rows) for each in zip(sums, scores, strict=True)]
 
     zeros = keys.held(jnp.zeros(_STREAMS, np.float32), 1)
-    empty = xla.Sums(zeros + _LOWEST, zeros, values.spread(zeros, 1))
+    empty = tiling.Sums(zeros + _LOWEST, zeros, values.spread(zeros, 1))
     for i, sums in enumerate(lax.fori_loop(np.int32(0), steps, add_step, [empty] * len(queries))):
         for ref, part in zip(outputs, sums, strict=True):
             values.store(part, ref, *index, i)
 
 
-def _add(values: _Rows, sums: xla.Sums, scores: list[Array], rows: list[Array]) -> xla.Sums:
+def _add(values: _Rows, sums: tiling.Sums, scores: list[Array], rows: list[Array]) -> tiling.Sums:
     peak = functools.reduce(jnp.maximum, scores, sums.peak)
     keep = jnp.exp(sums.peak - peak)
     total, summed = sums.total * keep, sums.values * values.spread(keep, 1)
     for score, row in zip(scores, rows, strict=True):
         weight = jnp.exp(score - peak)
         total, summed = total + weight, summed + row * values.spread(weight, 1)
-    return xla.Sums(peak, total, summed)
+    return tiling.Sums(peak, total, summed)

@@ -1,7 +1,6 @@
 """Attention as a primitive. Its back end is chosen while lowering, where the target is known."""
 
 import contextlib
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
-from stateops._core import compat
-from stateops._core.primitives import define_eager, lower_plain, with_result_shardings
+from stateops._core.primitives import (
+    define_eager,
+    define_lowering,
+    lower_plain,
+    with_result_shardings,
+)
 from stateops._core.tracing import mesh_of, vary_like
 from stateops._dispatch.target import lowering_target
 from stateops._ops.attention.case import Case, Operands, Options
@@ -75,16 +78,12 @@ def _lower(platform: str, ctx: Any, *operands: Any, tree: Any, options: Options)
         result = backend.attend(case, tree.unflatten(arrays))
         return with_result_shardings([result], mesh, ctx)
 
-    if options.implementation == "cudnn":
-        ctx = compat.with_a_device(ctx)
     with jax.enable_x64(case.types.sum_dtype == np.float64):
-        return lower_plain(plain, mesh, ctx, *operands)
+        return lower_plain(plain, mesh, backend.lowering_context(ctx), *operands)
 
 
 define_eager(attention_p)
 attention_p.def_abstract_eval(_type)
 ad.primitive_jvps[attention_p] = _jvp
 batching.fancy_primitive_batchers[attention_p] = _batch
-mlir.register_lowering(attention_p, functools.partial(_lower, "this accelerator"))
-for _platform in ("cpu", "cuda", "tpu"):
-    mlir.register_lowering(attention_p, functools.partial(_lower, _platform), _platform)
+define_lowering(attention_p, _lower)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel
 
-from stateops._ops.attention import xla
+from stateops._ops.attention import tiling
 from stateops._ops.attention.case import Case, KernelBackend, Operands
 
 _LANES = 128
@@ -41,13 +41,13 @@ class _RaggedPaged(KernelBackend):
         return "it doesn't run on cpu" if case.target.platform == "cpu" else None
 
     def attend(self, case: Case, x: Operands) -> Array:
-        return xla.attend_by_library(x, case.options, functools.partial(_over_rows, case, x))
+        return tiling.attend_by_library(x, case.options, functools.partial(_over_rows, case, x))
 
 
 IMPLEMENTATION = _RaggedPaged()
 
 
-def _over_rows(case: Case, x: Operands, tiles: xla.Tiles) -> Array:
+def _over_rows(case: Case, x: Operands, tiles: tiling.Tiles) -> Array:
     """The kernel takes the queries that see rows end to end, and only the slots that have some."""
     slots, q, sees = len(x.n), jnp.moveaxis(tiles.q, 3, 1), tiles.stop > 0
     slot, zeros = np.arange(slots) if tiles.slot is None else tiles.slot, np.zeros(slots, np.int32)

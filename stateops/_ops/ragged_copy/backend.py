@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from stateops._core import bits, compat
+from stateops._core import bits
 from stateops._core.indices import MAX_INDEX
 from stateops._core.ordering import opaque_false
 from stateops._core.segments import Segments
@@ -66,7 +66,7 @@ class Backend(Implementation[Case], abc.ABC):
 
     def keeps_bits(self, case: Case) -> bool:
         """Whether `kernel` is bit-exact. If not it runs on integers, which costs a full pass."""
-        return case.target.platform != "cpu" or not cpu_converts(case.dtype)
+        return case.target.platform != "cpu" or not bits.cpu_converts(case.dtype)
 
 
 class HostBackend(Backend):
@@ -106,13 +106,6 @@ def sum_by_adding(
     """`Backend.sum` through the `"add"` action of `write`."""
     zeros = jnp.zeros(result.shape, sum_dtype(result.dtype))
     return write(source, zeros, segments, "add").astype(result.dtype)
-
-
-def cpu_converts(dtype: np.dtype) -> bool:
-    """Whether XLA's CPU back end converts a whole buffer of `dtype` to write one row."""
-    if dtype == jnp.bfloat16:
-        return not compat.CPU_MOVES_BFLOAT16
-    return dtype.name.startswith(("float8", "float4", "int4", "uint4"))
 
 
 def flat(source: Any, destination: Any, segments: Segments) -> Segments:

@@ -14,13 +14,13 @@ from jax import Array
 from jax.experimental.buffer_callback import buffer_callback
 
 from stateops._core.arrays import nbytes
+from stateops._core.bits import cpu_converts
 from stateops._core.segments import Segments
 from stateops._ops.ragged_copy import slices
 from stateops._ops.ragged_copy.backend import (
     GATHERS_SHARDS,
     Action,
     HostBackend,
-    cpu_converts,
     flat,
     in_a_loop,
 )
@@ -46,8 +46,9 @@ class _Callback(HostBackend):
         if case.target.exported:
             # Not an obstacle, which would fall back silently to a pass over the whole buffer.
             raise ValueError(
-                "sequence_slice can't use implementation=\"callback\": a host callback can't be "
-                'exported, as "slices" can. implementation="scatter" serves every input.'
+                f'sequence_slice would write {case.dtype} by "callback", a host callback, which '
+                'can\'t be exported. Pass implementation="slices", which on a CPU may convert '
+                "the whole buffer."
             )
         return write(source, destination, segments, action)
 

@@ -8,14 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from stateops._core import compat
+from stateops._core.arrays import NEED_X64
 from stateops._core.primitives import lower_plain, with_result_shardings
 from stateops._core.segments import Segments, clip
 from stateops._core.tracing import mesh_of
 from stateops._dispatch.target import lowering_target
 from stateops._ops.ragged_copy.case import Case
 from stateops._ops.ragged_copy.sharded import Plan, plan_for
-
-_NEED_X64 = ("int64", "uint64", "float64", "complex128")
 
 
 def emit_copy(plan: Plan, source: Array, destination: Array, *indices: Array) -> list[Array]:
@@ -69,5 +68,5 @@ def lower(
         return with_result_shardings(emit(plan, *args, **params), mesh, ctx)
 
     # The Mosaic back ends expect 32-bit indices, even in a program with x64 on.
-    with jax.enable_x64(destination.dtype.name in _NEED_X64), compat.quiet_triton():
+    with jax.enable_x64(destination.dtype.name in NEED_X64), compat.quiet_triton():
         return lower_plain(plain, mesh, ctx, *operands)

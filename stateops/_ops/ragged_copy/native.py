@@ -10,13 +10,13 @@ from jax import Array
 
 from stateops._core import compat
 from stateops._core.arrays import nbytes
+from stateops._core.bits import cpu_converts
 from stateops._core.segments import Segments
 from stateops._native import library
 from stateops._ops.ragged_copy import slices
 from stateops._ops.ragged_copy.backend import (
     Action,
     HostBackend,
-    cpu_converts,
     flat,
     in_a_loop,
     sum_dtype,

@@ -15,9 +15,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive, unmapped_aval
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
-from stateops._core.primitives import define_eager
+from stateops._core.primitives import define_eager, define_lowering
 from stateops._core.segments import require_fixed_shape
 from stateops._core.tracing import mesh_of
 from stateops._ops.forward_mode import with_vjp
@@ -120,9 +120,7 @@ def _take_batch(axis_data: Any, operands: Any, axes: Any, *, source: Any, **para
 def _register(primitive: Primitive, emit: Callable[..., list[Array]]) -> None:
     define_eager(primitive)
     ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive)
-    mlir.register_lowering(primitive, functools.partial(lower, emit, "this accelerator"))
-    for platform in ("cpu", "cuda", "tpu"):
-        mlir.register_lowering(primitive, functools.partial(lower, emit, platform), platform)
+    define_lowering(primitive, functools.partial(lower, emit))
 
 
 _register(copy_p, emit_copy)

@@ -66,7 +66,7 @@ def write(
         interpret=interpret,
         name=f"ragged_{action}",
     )
-    # The rows to move are numbered. To a number, its segment adds an offset for each array.
+    # Number the moved rows consecutively. A row's index is its number plus its segment's offset.
     n, reads, writes = flat(source, destination, segments)
     ends = jnp.cumsum(n, dtype=np.int32)
     result = call(buffer, ends, reads - (ends - n), writes - (ends - n), *sources)

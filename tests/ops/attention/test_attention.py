@@ -142,6 +142,16 @@ def test_long_slots_and_a_long_prompt_in_one_packed_call(paged):
 
 
 @pytest.mark.parametrize("name", IMPLEMENTATIONS)
+def test_one_query_over_full_slots_short_slots_and_stale_nan(name):
+    k, v, q = normal(0, 2, 64, 1, 16), normal(1, 2, 64, 1, 16), normal(2, 2, 1, 2, 16)
+    attend = jax.jit(lambda cache, n: cache.truncate(n).attend(q, implementation=name))
+    for lengths, last in ([64, 40], 1), ([9, 3], 1), ([63, 40], np.nan):
+        rows = np.concatenate([v[:, :-1], v[:, -1:] * last], 1)
+        out = attend(create(False, 2, 64, 1, 16).append(k, rows), np.array(lengths))
+        np.testing.assert_allclose(out, reference(q, k, v, lengths, [1, 1]), atol=3e-6)
+
+
+@pytest.mark.parametrize("name", IMPLEMENTATIONS)
 @pytest.mark.parametrize("paged", YES_NO)
 @pytest.mark.sweep(2)
 def test_vmap_over_the_cache_the_queries_or_both(paged, name):
