@@ -15,6 +15,7 @@ from jax import Array
 
 import stateops as so
 from stateops._dispatch.target import target_of
+from stateops._ops.attention.case import KernelBackend
 from stateops._ops.attention.registry import BACKENDS as ATTENTION
 from stateops._ops.ragged_copy.case import Case
 from stateops._ops.ragged_copy.pallas import PallasBackend
@@ -148,7 +149,12 @@ def _attention(name: str) -> str:
         served.append(f"{kind.__name__} of {dtype}")
         if not np.allclose(result, expected, atol=1e-5 if dtype == "float32" else 1e-2):
             raise AssertionError(f"the result for a {served[-1]} differs from NumPy's")
-    return f"ok, in {len(served)} of {len(_ATTENTION)} cases" if served else f"not usable: {why}"
+    if not served:
+        return f"not usable: {why}"
+    backend = ATTENTION[name]
+    on_a_cpu = jax.default_backend() == "cpu"
+    how = f"ok {backend.on_a_cpu}" if on_a_cpu and isinstance(backend, KernelBackend) else "ok"
+    return f"{how}, for {', '.join(served)}" if why else how
 
 
 def _seconds(write: Callable[[Array], Array], buffer: Array) -> float:

@@ -13,6 +13,7 @@ def test_a_sound_installation_passes(capsys):
     printed = capsys.readouterr().out
     assert jax.__version__ in printed and "GB/s" in printed
     assert printed.count("sequence_slice") == 7 and printed.count("attend") == 6
+    assert ("with XLA in place of cuDNN" in printed) == (jax.default_backend() == "cpu")
 
 
 @pytest.mark.parametrize(("broken", "part"), [("copy", "result"), ("add", "source's gradient")])

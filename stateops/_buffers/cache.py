@@ -305,8 +305,10 @@ class Cache(sequences.Rows, Displayed):
 
     def _check(self) -> None:
         require_fields_alive(self)
+        name = type(self).__name__
+        if not hasattr(self.lengths, "ndim"):
+            raise TypeError(f"The fields of this {name} aren't arrays. Make it with {name}.create.")
         if self.lengths.ndim != (2 if self.layers else 1):
-            name = type(self).__name__
             raise ValueError(
                 f"This {name} has extra leading axes: its lengths are {describe(self.lengths)}. "
                 f"Use it under jax.vmap, or stack layers with {name}.create(..., layers=)."

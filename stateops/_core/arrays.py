@@ -76,6 +76,8 @@ def on_host(value: Any, name: str) -> tuple[np.ndarray, type]:
     """
     if isinstance(value, Array):
         require_alive(value, name)
+    if hasattr(value, "dtype") and not hasattr(value, "shape"):  # such as a cache
+        raise TypeError(f"{name} must be an array; got a {type(value).__name__}.")
     host = np.asarray(value, dtype=None if hasattr(value, "dtype") else object)
     if host.dtype != object:
         kinds = {kind_of(host.dtype)}

@@ -54,6 +54,11 @@ def is_static(leaf: object) -> bool:
     return not isinstance(leaf, _TRACEABLE) and not hasattr(leaf, "dtype")
 
 
+def is_lone_static(tree: PyTree) -> bool:
+    """Whether `tree` is just one static leaf, as an object of an unregistered class is."""
+    return is_leaf(tree) and is_static(tree)
+
+
 def is_variable(x: object) -> bool:
     """Whether `x` is a mutable holder of arrays, as a Flax NNX Variable is."""
     return hasattr(type(x), "set_raw_value")

@@ -11,6 +11,7 @@ from stateops._explain.advice import advise
 from stateops._explain.calls import lower
 from stateops._explain.judge import judge
 from stateops._explain.report import Report
+from stateops._steps.store import Store
 
 
 @overload
@@ -85,13 +86,23 @@ def _bind(name: str, run: Callable[..., Report], call: Any, kwargs: dict[str, An
         __tracebackhide__ = True
         if len(call) < 2 or not callable(call[0]):
             got = ", ".join(type(x).__name__ for x in call)
-            raise TypeError(f"Call {name}(step, state, *args), with a step function; got ({got}).")
+            raise TypeError(
+                f"Call {name}(step, state, *args), with a step function and "
+                f"its arguments; got ({got})."
+            )
+        if any(isinstance(x, Store) for x in call):
+            raise TypeError(f"{name} takes the state, and not the Store. Pass store.state.")
         if not is_eager():
             raise ValueError(
                 f"{name} was called under a JAX transformation, where nothing is donated. Call it "
                 "from outside, on the outermost function."
             )
-        return run(call[0], call[1:], kwargs, min_bytes, bool(strict))
+        try:
+            return run(call[0], call[1:], kwargs, min_bytes, bool(strict))
+        except TypeError as error:
+            if kwargs.keys() & {"min_bytes", "strict"}:
+                error.add_note(f"Options come first, as in {name}(strict=True)(step, state).")
+            raise
 
     return bound(*call, **kwargs) if call else bound
 

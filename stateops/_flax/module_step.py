@@ -55,6 +55,9 @@ class ModuleStep(Stepping):
 
         return Call(executor, (graph.read(), *args), kwargs, finish)
 
+    def _transformed(self, transform: Callable[[Any], Any]) -> Any:
+        return ModuleStep(transform(self._fun), self._options)
+
     def _prepare(self, state: Any, args: Args, kwargs: Kwargs) -> tuple[Graph, Executor, Kwargs]:
         modules = _modules(state)
         key = type(state), *map(id, modules)

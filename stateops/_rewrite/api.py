@@ -21,6 +21,7 @@ from stateops._dispatch.target import Target, lowering_target, target_of
 from stateops._rewrite.graph import BODIES
 from stateops._rewrite.interpreter import rewrite
 from stateops._rewrite.tracing import Traced
+from stateops._steps.jit import Stepping
 
 Args = ParamSpec("Args")
 Result = TypeVar("Result")
@@ -34,7 +35,7 @@ def in_place(fun: Callable[Args, Result]) -> Callable[Args, Result]:
     It orders reads before writes, turns selects and masks into writes of rows, keeps layers in
     their stack, and keeps sparse gradients sparse, at any depth of calls, loops and branches. What
     it can't improve it leaves as it is. It neither compiles nor donates: put `stateops.jit`, or
-    `jax.jit` with donation, around it.
+    `jax.jit` with donation, around it. Given a step of stateops, it returns a step like it.
 
     Args:
         fun: A function that `jax.jit` could trace. Arguments and results that aren't JAX arrays
@@ -53,6 +54,8 @@ def in_place(fun: Callable[Args, Result]) -> Callable[Args, Result]:
     """
     if not callable(fun):
         raise TypeError(f"in_place takes a function, but got {fun!r}. Use in_place(fun)(*args).")
+    if isinstance(fun, Stepping):  # traced from outside, it would no longer donate
+        return fun._transformed(in_place)
 
     # Not the attributes of a jitted `fun`: its `lower` and `trace` would skip the rewrites.
     @functools.wraps(fun, updated=())

@@ -27,6 +27,8 @@ from stateops._steps.structure import NumberChanged
 
 flatten = jax.tree_util.default_registry.flatten  # `jax.tree.flatten`, less two Python calls
 
+_REGISTER = "Register a class of your own with jax.tree_util.register_dataclass."
+
 # The next state arguments, the result with `None` in their places, and those places.
 Outcome = tuple[tuple[PyTree, ...], PyTree, tuple[Place, ...]]
 
@@ -71,7 +73,7 @@ class Executor:
         places: tuple[Place, ...] | None,
         options: dict[str, Any],
     ) -> None:
-        self.fun, self.name, self.options = fun, name_of(fun), options
+        self.fun, self.name, self.places, self.options = fun, name_of(fun), places, options
         self.arguments = Arguments(fun, argnums, options)
         self.shardings = Shardings(self.name, self.arguments, places, options)
         static = {k: v for k, v in options.items() if k in ("static_argnums", "static_argnames")}
@@ -250,6 +252,12 @@ class Executor:
         names = self.arguments.names
         for name, tree in (*zip(names, states, strict=True), ("args", args), ("kwargs", kwargs)):
             ledger.refuse_stale(self.name, name, tree)
+        if all(map(boxes.is_lone_static, states)):
+            kind = type(states[0]).__name__
+            raise TypeError(
+                f"Step {self.name} got a {kind} as its state, which must be a pytree of arrays. "
+                + ("Call store.run(step, *args)." if kind == "Store" else _REGISTER)
+            )
 
         def strong(path: KeyPath, leaf: Any) -> Any:
             if boxes.is_box(leaf) and path not in self._changing_numbers:

@@ -25,6 +25,10 @@ class Stepping:
     def __stateops_call__(self, args: Args, kwargs: Kwargs) -> Call:
         raise NotImplementedError
 
+    def _transformed(self, transform: Callable[[Any], Any]) -> Any:
+        """The same kind of step, with the same options, of `transform(fun)`."""
+        raise NotImplementedError
+
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)  # type: ignore[arg-type]
 
@@ -56,6 +60,10 @@ class Step(Stepping, Generic[Params, Result]):
 
     def __stateops_call__(self, args: Args, kwargs: Kwargs) -> Call:
         return Call(self._executor, args, kwargs)
+
+    def _transformed(self, transform: Callable[[Any], Any]) -> Any:
+        old = self._executor
+        return Step(Executor(transform(old.fun), self.state_argnums, old.places, old.options))
 
     def __call__(self, /, *args: Params.args, **kwargs: Params.kwargs) -> Result:
         """Runs the step, and consumes its state."""

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, Concatenate, Generic, Literal, Self, TypeVar, overload
+from typing import Any, Concatenate, Generic, Literal, NoReturn, Self, TypeVar, overload
 
 import jax
 from jax import Array
@@ -176,6 +176,9 @@ class Store(Displayed, Generic[State]):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self.__copy__()
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A Store can't be pickled. Save store.snapshot() instead.")
+
     def _summary(self) -> Summary:
         if compat.in_host_callback():
             return Summary("Store", [], {"running": True})
@@ -228,6 +231,11 @@ class Store(Displayed, Generic[State]):
                 return run_atomically(lambda: self._bind(step, args, kwargs), self._commit)
             except Exception as error:
                 self._explain_loss(error)
+                if isinstance(error, TypeError) and "positional argument" in str(error):
+                    error.add_note(
+                        "The store passes its state itself, as one argument. To spread a tuple "
+                        "over several, compile with stateops.jit(step, state_argnums=(0, 1))."
+                    )
                 raise
             finally:
                 self._busy = busy
@@ -331,6 +339,12 @@ def _refuse_in_callback(method: str) -> None:
 
 
 def _copy(state: PyTree, name: str) -> PyTree:
+    if boxes.is_lone_static(state):
+        raise TypeError(
+            f"{name} must be a pytree of arrays; got a {type(state).__name__}. Load a checkpoint "
+            "first, and register a class of your own with jax.tree_util.register_dataclass."
+        )
+
     def copy(path: KeyPath, leaf: Any) -> Array:
         if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
             raise TypeError(f"{name}{keystr(path)} is abstract, and a Store needs real arrays.")

@@ -339,6 +339,8 @@ STACKED = functools.partial(so.KVCache.create, 3, 4, 2, 4, layers=2)
         (lambda c: c.attend(K.astype("i")), TypeError, "floating"),
         (lambda c: c.attend(K, scale=np.ones(4)), ValueError, "scale must be a scalar"),
         (lambda c: jax.jit(c.mask)(2), TypeError, "can't be traced"),
+        (lambda c: so.KVCache(3, 4, 2, 4).reset(), TypeError, "KVCache.create"),
+        (lambda c: so.which_implementation(c, c), TypeError, "must be an array; got a KVCache"),
         (lambda c: c.reset(3), IndexError, "there are 3 slots"),
         (lambda c: c.reset([True, False]), ValueError, "each of the 3 slots"),
         (lambda c: c.truncate(-1), IndexError, "got -1"),

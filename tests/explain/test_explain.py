@@ -246,6 +246,8 @@ def test_a_transposed_cache_is_listed_apart():
     [
         (lambda: so.explain(write), TypeError, r"explain\(step, state"),
         (lambda: so.explain(BUFFER, write), TypeError, "with a step function"),
+        (lambda: so.explain(write, so.Store(0), 1), TypeError, "Pass store.state"),
+        (lambda: so.explain(write, BUFFER, 1, strict=True), TypeError, "Options come first"),
         (lambda: so.explain(step=write, state=BUFFER), TypeError, "by position"),
         (lambda: so.explain(min_bytes="1 KiB"), TypeError, "must be an integer"),
         (lambda: so.assert_in_place(min_bytes=-1), ValueError, "0 or more"),

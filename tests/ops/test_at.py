@@ -197,6 +197,8 @@ STATE = {"weights": jnp.zeros((3, 2)), "key": jax.random.key(0), "box": Box([])}
         (lambda: jax.jit(lambda m: so.at(m)[m].get())(A([True])), TypeError, "where="),
         (lambda: jax.jit(lambda i: so.at(X)[i:].get())(0), TypeError, "jnp.arange"),
         (lambda: so.at({"act": "relu"}, "act").set("gelu"), TypeError, "static leaf 'relu'"),
+        (lambda: so.at(STATE)["weights"], TypeError, "in the path"),
+        (lambda: so.at(X).__setitem__(0, 1), TypeError, r"\.set\(value"),
         (lambda: so.at(X)[0][0], TypeError, "one index"),
         (lambda: so.at(STATE, "weights")[0].set(jnp.ones(3)), ValueError, "doesn't broadcast"),
         (lambda: so.at(STATE, "weights").set(jnp.ones(2, int)), TypeError, "dtypes must match"),

@@ -73,6 +73,29 @@ def test_an_argument_that_is_changed_must_be_returned():
     assert_equal(state["x"], step(table(), 3)[0])
 
 
+def test_a_step_stays_a_step_with_its_options():
+    ours, x = so.in_place(so.jit(lambda i, x: step(x, i), state_argnums=1)), table()
+    so.assert_in_place(ours, 3, x)
+    expected = jax.jit(step)(x, 3)
+    assert_equal(ours(3, x), expected)
+    assert x.is_deleted()
+
+
+def test_an_nnx_step_stays_one():
+    nnx = require_nnx()
+    import stateops.nnx
+
+    @stateops.nnx.as_step
+    def write(log, i):
+        log["rows"][...], out = step(log["rows"][...], i)
+        return out
+
+    log, ours = nnx.Dict(rows=nnx.Variable(table())), so.in_place(write)
+    so.assert_in_place(ours, log, 3)
+    _, out = ours(log, 3)
+    assert_equal((log["rows"][...], out), jax.jit(step)(table(), 3))
+
+
 def test_updates_to_nnx_variables_are_kept_and_shared_ones_stay_shared():
     nnx = require_nnx()
 

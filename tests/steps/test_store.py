@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import gc
+import pickle
 import signal
 import sys
 import threading
@@ -274,6 +275,23 @@ def test_an_unhashable_step_is_compiled_once(compiles):
     store, adder = new_store(), Adder()
     assert [store.run(adder) for _ in range(3)] == [0, 1, 2]
     assert compiles.count("jit(__call__)") == 1
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda store: store.restore("checkpoints/7"), "Load a checkpoint first"),
+        (lambda store: store.run(lambda state: state, store.state), "passes its state itself"),
+        (lambda store: so.jit(add)(store), r"Call store\.run"),
+        (lambda store: so.jit(add)(object()), "register_dataclass"),
+        (pickle.dumps, r"Save store\.snapshot"),
+    ],
+)
+def test_a_newcomer_s_mistake_names_its_fix(mistake, message):
+    store = new_store()
+    with pytest.raises(TypeError, match=message):
+        mistake(store)
+    assert store.state["n"] == 0
 
 
 def test_a_frozen_step_may_hold_an_array():

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, Self
+from typing import Any, Generic, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -76,9 +76,14 @@ class At(Generic[Tree]):
     __iter__ = None  # or Python would iterate by indexing, without end
 
     def __getitem__(self, index: Any) -> Self:
+        if isinstance(index, str):
+            raise TypeError(f"An index selects rows. Put a name in the path: at(state, {index!r}).")
         if self._index is not None:
             raise TypeError("at takes one index. Write [i, j] in place of [i][j].")
         return dataclasses.replace(self, _index=index if isinstance(index, tuple) else (index,))
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise TypeError("A state is immutable. Write state = at(state, ...)[index].set(value).")
 
     def __repr__(self) -> str:
         return f"stateops.at({self._name}){'' if self._index is None else list(self._index)}"

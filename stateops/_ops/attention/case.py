@@ -105,6 +105,7 @@ class KernelBackend(Backend):
     """A kernel for one accelerator. On a CPU, an interpreter or a stand-in may take its place."""
 
     platform: str
+    on_a_cpu = "in the interpreter"  # how it runs there, for `python -m stateops`
 
     def obstacle(self, case: Case) -> str | None:
         if case.target.platform not in ("cpu", self.platform):

@@ -19,6 +19,7 @@ from stateops._ops.attention.case import Case, KernelBackend, Operands
 
 class _CuDNN(KernelBackend):
     platform = "cuda"
+    on_a_cpu = "with XLA in place of cuDNN"
 
     def obstacle(self, case: Case) -> str | None:
         x, options, on_gpu = case.types, case.options, case.target.platform == "cuda"

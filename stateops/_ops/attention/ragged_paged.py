@@ -21,6 +21,8 @@ class _RaggedPaged(KernelBackend):
 
     def obstacle(self, case: Case) -> str | None:
         x, options = case.types, case.options
+        if case.target.platform == "cpu":  # JAX's kernel reshapes refs, which no interpreter does
+            return "it doesn't run on cpu"
         if why := super().obstacle(case):
             return why
         if x.table is None:
@@ -37,8 +39,7 @@ class _RaggedPaged(KernelBackend):
             kernel.get_min_heads_per_blk(x.q.shape[-2], 2 * x.heads, x.q.dtype, x.k.dtype)
         except ValueError:
             return f"it doesn't take {x.heads} heads of {x.k.dtype}"
-        # JAX's kernel reshapes refs, which no interpreter does.
-        return "it doesn't run on cpu" if case.target.platform == "cpu" else None
+        return None
 
     def attend(self, case: Case, x: Operands) -> Array:
         return tiling.attend_by_library(x, case.options, functools.partial(_over_rows, case, x))

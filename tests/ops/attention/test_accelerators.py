@@ -245,5 +245,7 @@ def test_a_kernel_lowers_for_its_device_and_only_by_name(name, kind, call, targe
 )
 def test_a_kernel_says_what_it_lacks(name, sizes, options, message):
     cache, q = so.PagedKVCache.create(1, *sizes[1:]), np.zeros((1, sizes[0], *sizes[2:]), "f")
+    attend = functools.partial(cache.attend, implementation=name, **options)
     with pytest.raises(ValueError, match=message):
-        cache.attend(q, implementation=name, **options)
+        on_a_tpu = name == "ragged_paged" and "cpu" not in message
+        lowered_for("TPU v5 lite", attend, q) if on_a_tpu else attend(q)
