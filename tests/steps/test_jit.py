@@ -287,7 +287,7 @@ def test_a_stale_state_names_the_leaf_and_its_consumer(age):
         state, _ = other(state)
     with pytest.raises(RuntimeError, match=r"stale state\['a'\]: step increment .* `state, out ="):
         other(stale)
-    with pytest.raises(RuntimeError, match=r"stale args\[0\]: step increment"):
+    with pytest.raises(RuntimeError, match=r"stale args\[1\]: step increment"):
         other(state, stale["b"])
     assert state["a"][0] == 1
 
