@@ -140,11 +140,16 @@ def runs() -> Iterator[Row]:
     def orders(push: Any, sample: Any) -> dict[str, Callable[[Any], Any]]:
         donating = functools.partial(jax.jit, donate_argnums=0)
         read, write = jax.jit(sample), donating(push)
-        before = donating(lambda state, rows, key: (push(state, rows), sample(state, key)))
+
+        def sample_first(state: Any, rows: Any, key: jax.Array) -> Any:
+            return push(state, rows), sample(state, key)
+
+        before, rewritten = donating(sample_first), donating(so.in_place(sample_first))
         after = donating(lambda state, rows, key: ((new := push(state, rows)), sample(new, key)))
         return {
             "two calls": lambda state: (read(state, key), write(state, rows))[1],
             "one call, sample first": lambda state: before(state, rows, key)[0],
+            "one call, sample first, in_place": lambda state: rewritten(state, rows, key)[0],
             "one call, push first": lambda state: after(state, rows, key)[0],
         }
 
@@ -157,7 +162,8 @@ def runs() -> Iterator[Row]:
             # They draw differently, so check that each draws windows of the same stream.
             assert all(x.tobytes() in windows for x in np.array(sample(run(), key)["observation"]))
     times = _race(contenders)
-    best = min((x for x in times if x.startswith("flashbax")), key=times.__getitem__)
+    stock = (x for x in times if x.startswith("flashbax") and "in_place" not in x)
+    best = min(stock, key=times.__getitem__)
     for name in (x for x in times if x.startswith("ours")):
         detail = show({x: times[x] for x in (name, name.replace("ours", "flashbax"), best)})
         label = f"runs and a push, {name} / flashbax at its best"

@@ -163,7 +163,7 @@ def ragged() -> Iterator[Row]:
         yield Row(f"speed-up over idioms, {dtype}", mean, at_least=bound)
 
 
-def _ratio(measure: str, runs: dict[str, Run], at_most: float, count: int = 1) -> Row:
+def _ratio(measure: str, runs: dict[str, Run], at_most: float | None, count: int = 1) -> Row:
     """The time of the first contender over that of the second."""
     times = {k: seconds / count for k, seconds in race(runs, rounds=15).items()}
     first, second = times.values()
@@ -214,6 +214,11 @@ def backward() -> Iterator[Row]:
             forward = donated(so.sequence_slice, workload, dtype)
             runs = {"backward": contender(workload, dtype), "forward": forward}
             yield _ratio(f"{name} {dtype}, backward / forward", runs, 3)
+            if name == "sparse":
+                blank = jax.jit(jnp.zeros_like, donate_argnums=0, keep_unused=True)
+                zeros = Threaded(blank, jnp.ones((workload.source_rows, workload.width), dtype))
+                runs = {"backward": runs["backward"], "zeros": zeros}
+                yield _ratio(f"{name} {dtype}, backward / zeroing the source", runs, None)
 
 
 def one_row() -> Iterator[Row]:

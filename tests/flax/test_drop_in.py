@@ -157,6 +157,16 @@ def test_a_cached_memory_is_given_once_and_replaced_by_row(options):
     assert_close(*run())
 
 
+@pytest.mark.slow
+def test_a_memory_replaces_only_its_own_layer_of_a_stack():
+    layer, stock = CachedAttention(2, causal=False), nn.MultiHeadAttention(2)
+    params, cache = stock.init(KEY, X, MEMORY), so.KVCache.create(2, 6, 2, 4, layers=2)
+    for i, memory in ((0, MEMORY), (1, MEMORY), (1, -MEMORY[:, :3])):
+        cache, y = layer.apply(params, cache, X, layer=i, inputs_k=memory, method="with_cache")
+        assert_close(y, stock.apply(params, X, memory))
+    assert cache.lengths.tolist() == [[6, 3]] * 2
+
+
 @pytest.mark.parametrize(("dtype", "largest"), [("float8_e4m3fn", 448), ("float16", 65504)])
 def test_a_key_too_large_for_the_cache_saturates(dtype, largest):
     layer = CachedAttention(1, kernel_init=lambda _, shape, dtype: jnp.eye(*shape))

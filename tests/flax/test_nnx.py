@@ -35,6 +35,14 @@ def layer_of(**options):
     return filled(lambda: CachedAttention(4, 8, 16, rngs=nnx.Rngs(0), **options))
 
 
+@pytest.mark.slow
+def test_values_of_their_own_size_decode_as_they_train():
+    layer = layer_of(value_dim=6, decode=False)
+    assert layer.value.kernel.shape == (8, 4, 6)
+    decoder = nnx.view(layer, decode=True, batch_size=3, max_length=6)
+    close(as_step(call)(decoder, X)[1], layer(X))
+
+
 def test_it_has_the_parameters_and_results_of_stock_attention():
     sizes = {"num_heads": 4, "in_features": 8, "qkv_features": 16, "num_kv_heads": 2}
     options = sizes | {"out_features": 5, "bias_init": nnx.initializers.ones, "decode": False}

@@ -339,6 +339,13 @@ def test_shardings_options():
         so.jit(increment, in_shardings=rows, out_shardings=whole)(state)
 
 
+def test_a_format_among_the_shardings_gives_the_state_its_layout():
+    columns = Format(Layout((1, 0)), NamedSharding(mesh_of(), P()))
+    step = so.jit(lambda x: x + 1, in_shardings=columns, out_shardings=columns)
+    x = step(step(np.eye(2, 3)))
+    assert x.format.layout.major_to_minor == (1, 0) and (np.array(x) == np.eye(2, 3) + 2).all()
+
+
 def test_lower_and_trace_consume_nothing_and_take_abstract_values():
     step, state = so.jit(increment), zeros("a") | {"n": 0}
     assert isinstance(step.trace(state), jax.stages.Traced)
