@@ -248,6 +248,8 @@ def one_row() -> Iterator[Row]:
             detail = ", ".join(f"{k} {t / steps * 1e9:.0f} ns" for k, t in times.items())
             measure = f"one row of {width} {dtype} in a loop / float32 update"
             yield Row(measure, times["ours"] / times["plain"], 1.5, detail=detail)
+    runs = {k: contender(f, 16, "float8_e4m3fn") for k, f in (("plain", plain), ("ours", ours))}
+    yield _ratio("one row of 16 float8_e4m3fn in a loop: its own update / ours", runs, None)
 
 
 def _without_the_library() -> list[Row]:

@@ -9,14 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from stateops._core import compat
-from stateops._core.bits import cpu_converts
+from stateops._core import bits, compat
+from stateops._core.arrays import is_key
 from stateops._core.ordering import opaque_false
 from stateops._core.placement import replicated
 from stateops._core.tracing import mesh_of
 from stateops._core.types import PyTree
 from stateops._dispatch.target import Target, target_of
 from stateops._ops.rows import copy_rows, on_numbers, zero_rows
+
+_MOST_SCATTERED = 4096  # more consecutive rows than this move much faster as segments
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -54,6 +56,36 @@ def _read(ring: RingRows, count: int, start: Array, n: Array, at: Any) -> Any:
     return copy_rows(ring.stored, _blank(count, ring.stored), *_around(start, n, at, ring.capacity))
 
 
+def _uses_indices(ring: RingRows) -> bool:
+    """Whether to gather and scatter rows, and not copy segments.
+
+    XLA then runs a read before a later write, where it would copy the ring for a loop or a kernel.
+    """
+    dtypes = [x.dtype for x in jax.tree.leaves(ring.stored) if not is_key(x)]
+    exact = all(bits.carrier(x) == x and not bits.cpu_converts(x) for x in dtypes)
+    return compat.CPU_ORDERS_READS and exact and _on_one_cpu(ring)
+
+
+def _gather(ring: RingRows, index: Array) -> PyTree:
+    """The rows at `index`, with zeros where that is out of range."""
+
+    def gather(x: Array) -> Array:
+        return x.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+    return jax.tree.map(functools.partial(on_numbers, gather), ring.stored)
+
+
+def _scatter(ring: RingRows, rows: PyTree, n: Array) -> PyTree:
+    """The stored rows, with the last of the first `n` of `rows` written from the cursor on."""
+    t, capacity = jnp.arange(_count(rows), dtype=np.int32), ring.capacity
+    index = jnp.where((t < n) & (t >= n - capacity), _advance(ring.cursor, t, capacity), -1 - t)
+
+    def scatter(x: Array, new: Array) -> Array:
+        return x.at[index].set(new, mode="drop", unique_indices=True, wrap_negative_indices=False)
+
+    return jax.tree.map(functools.partial(on_numbers, scatter), ring.stored, rows)
+
+
 def _count(rows: PyTree) -> int:
     return len(jax.tree.leaves(rows)[0])
 
@@ -89,7 +121,12 @@ def push(ring: Ring, rows: PyTree, n: Array, after: PyTree = None) -> Ring:
         return jax.tree.map(leaf, rows, stored, *([] if after is None else [after])), None
 
     runs = lengths, outside, inside
-    stored, _ = lax.scan(write, ring.stored, runs) if _one_loop(ring) else write(ring.stored, runs)
+    if after is None and _count(rows) <= _MOST_SCATTERED and _uses_indices(ring):
+        stored = _scatter(ring, rows, n)
+    elif _one_loop(ring):
+        stored, _ = lax.scan(write, ring.stored, runs)
+    else:
+        stored, _ = write(ring.stored, runs)
     return dataclasses.replace(
         ring,
         stored=stored,
@@ -113,7 +150,10 @@ def swap(ring: Ring, rows: PyTree, n: Array) -> tuple[Ring, PyTree]:
 def latest(ring: RingRows, k: int) -> PyTree:
     """The last `k` rows."""
     # Rows not yet filled are zero, and lie just before index 0.
-    return _read(ring, k, _advance(ring.cursor, -k, ring.capacity), jnp.int32(k), 0)
+    start = _advance(ring.cursor, -k, ring.capacity)
+    if k <= _MOST_SCATTERED and _uses_indices(ring):
+        return _gather(ring, _advance(start, jnp.arange(k, dtype=np.int32), ring.capacity))
+    return _read(ring, k, start, jnp.int32(k), 0)
 
 
 def _blank(count: int, like: PyTree) -> PyTree:
@@ -150,6 +190,8 @@ def _in_shape(rows: PyTree, shape: tuple[int, ...]) -> PyTree:
 @jax.jit
 def get(ring: RingRows, index: Array) -> PyTree:
     """The rows at `index`. Rows not yet filled are zero, and a bad index leaves a row zero too."""
+    if _uses_indices(ring):
+        return _gather(ring, index)
     flat = replicated(index).ravel()
     segments = jnp.ones_like(flat), flat, jnp.arange(len(flat), dtype=np.int32)
     return _in_shape(copy_rows(ring.stored, _blank(len(flat), ring.stored), *segments), index.shape)
@@ -160,16 +202,10 @@ def sample_runs(ring: RingRows, key: Array, size: Array, k: int, length: int) ->
     """`k` runs of `length` rows, each within the last `size` rows of the stream."""
     age = jax.random.randint(key, (k,), length, size + 1, np.int32)  # of each run's first row
     starts = _advance(ring.cursor, -age, ring.capacity)
+    if _uses_indices(ring):
+        index = _advance(starts[:, None], jnp.arange(length, dtype=np.int32)[None], ring.capacity)
+        return _gather(ring, jnp.where(size >= length, index, -1))
     n = jnp.broadcast_to(jnp.where(size >= length, np.int32(length), 0), (k,))
     segments = _around(starts, n, jnp.arange(k, dtype=np.int32) * length, ring.capacity)
-    index = _advance(starts[:, None], jnp.arange(length, dtype=np.int32)[None], ring.capacity)
-
-    def read(stored: Array) -> Array:
-        if compat.CPU_ORDERS_READS and _on_one_cpu(ring) and not cpu_converts(stored.dtype):
-            # XLA runs a gather before a later push, where it would copy the ring for a loop.
-            rows = jnp.where(size >= length, index, ring.capacity)
-            return on_numbers(lambda x: x.at[rows].get(mode="fill", fill_value=0), stored)
-        rows = copy_rows(stored, zero_rows(k * length, stored), *(x.T.ravel() for x in segments))
-        return _in_shape(rows, (k, length))
-
-    return jax.tree.map(read, ring.stored)
+    rows = copy_rows(ring.stored, _blank(k * length, ring.stored), *(x.T.ravel() for x in segments))
+    return _in_shape(rows, (k, length))

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
 from jax.experimental import checkify
+from versions import holds
 
 import stateops as so
 from stateops._buffers.ring_rows import _advance
@@ -102,6 +103,16 @@ def test_the_gradient_of_a_sample_counts_the_draws():
 
     gradient, drawn = jax.jit(jax.grad(total, has_aux=True))(jnp.arange(3.0))
     assert gradient.tolist() == np.bincount(np.array(drawn, int)).tolist()
+
+
+@pytest.mark.skipif(holds("a CPU copies a buffer to read a row before a write"), reason="copied")
+def test_reading_before_a_push_is_in_place():
+    def step(ring, rows, key):
+        return ring.push(rows), (ring.latest(4), ring.sample(key, 4), ring.sample(key, 4, 3))
+
+    rows = np.ones((8, 128), "f"), np.ones(8, bool)
+    ring = so.RingBuffer.create(1 << 16, jax.tree.map(lambda x: x[0], rows))
+    so.assert_in_place(step, ring, rows, jax.random.key(0))
 
 
 @pytest.mark.parametrize("dtypes, count", [(["float32"], 1), (["float32", "bfloat16"], 8)])
