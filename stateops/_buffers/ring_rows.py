@@ -76,12 +76,15 @@ def _gather(ring: RingRows, index: Array) -> PyTree:
 
 
 def _scatter(ring: RingRows, rows: PyTree, n: Array) -> PyTree:
-    """The stored rows, with the last of the first `n` of `rows` written from the cursor on."""
-    t, capacity = jnp.arange(_count(rows), dtype=np.int32), ring.capacity
-    index = jnp.where((t < n) & (t >= n - capacity), _advance(ring.cursor, t, capacity), -1 - t)
+    """The stored rows, with the first `n` of `rows`, which all fit, written from the cursor on."""
+    t = jnp.arange(_count(rows), dtype=np.int32)
+    index = _advance(ring.cursor, t, ring.capacity)
+    options: Any = {"mode": "promise_in_bounds", "unique_indices": True}
 
     def scatter(x: Array, new: Array) -> Array:
-        return x.at[index].set(new, mode="drop", unique_indices=True, wrap_negative_indices=False)
+        # The other rows get their own values back: `checkify` would report a dropped index.
+        wanted = jnp.expand_dims(t < n, range(1, x.ndim))
+        return x.at[index].set(jnp.where(wanted, new, x.at[index].get(**options)), **options)
 
     return jax.tree.map(functools.partial(on_numbers, scatter), ring.stored, rows)
 
@@ -121,7 +124,7 @@ def push(ring: Ring, rows: PyTree, n: Array, after: PyTree = None) -> Ring:
         return jax.tree.map(leaf, rows, stored, *([] if after is None else [after])), None
 
     runs = lengths, outside, inside
-    if after is None and _count(rows) <= _MOST_SCATTERED and _uses_indices(ring):
+    if after is None and _count(rows) <= min(_MOST_SCATTERED, capacity) and _uses_indices(ring):
         stored = _scatter(ring, rows, n)
     elif _one_loop(ring):
         stored, _ = lax.scan(write, ring.stored, runs)

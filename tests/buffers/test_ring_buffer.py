@@ -105,6 +105,15 @@ def test_the_gradient_of_a_sample_counts_the_draws():
     assert gradient.tolist() == np.bincount(np.array(drawn, int)).tolist()
 
 
+@pytest.mark.parametrize("count", [3, 9])
+def test_checkify_finds_no_bad_index_in_a_good_push(count):
+    def step(n):
+        return so.RingBuffer.create(4, 0.0).push(jnp.arange(1.0, count + 1), n).latest(3)
+
+    error, rows = jax.jit(checkify.checkify(step, checkify.all_checks))(2)
+    assert error.get() is None and rows.tolist() == [0, 1, 2]
+
+
 @pytest.mark.skipif(holds("a CPU copies a buffer to read a row before a write"), reason="copied")
 def test_reading_before_a_push_is_in_place():
     def step(ring, rows, key):
