@@ -204,4 +204,5 @@ def test_the_buffers_use_it():
     n, rows = np.arange(4), jnp.ones((4, 32, 2, 64))
     assert calls(so.KVCache.append, so.KVCache.create(4, 256, 2, 64, "float32"), rows, rows, n)
     assert calls(functools.partial(so.pack, size=128), rows, n)
-    assert calls(so.RingBuffer.push, so.RingBuffer.create(256, rows[0]), rows)
+    many = np.ones((5000, 8), "f")  # from jax 0.12.2, a ring scatters fewer rows
+    assert calls(so.RingBuffer.push, so.RingBuffer.create(8192, many[0]), many)
