@@ -1,5 +1,6 @@
 import collections
 import functools
+import gc
 import random
 
 import jax
@@ -33,6 +34,12 @@ def pytest_collection_modifyitems(items):
     for (_, kept), cases in sweeps.items():
         for item in random.Random(0).sample(cases, len(cases))[kept:]:
             item.add_marker("slow")
+
+
+def pytest_collection_finish():
+    # Tracing makes many objects, and each full collection would walk every module and test again.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(params=[False, True], ids=["x32", "x64"])

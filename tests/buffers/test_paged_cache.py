@@ -202,8 +202,8 @@ def by_hand():
 
 
 @pytest.mark.parametrize("how", ["one device", "automatic", "explicit", "shard_map"])
-@pytest.mark.parametrize("paged", [True, pytest.param(False, marks=pytest.mark.slow)])
-@pytest.mark.sweep(1)
+@pytest.mark.parametrize("paged", [True, False])
+@pytest.mark.slow
 def test_gradients_through_shared_pages_and_sharded_heads(paged, how):
     mesh = mesh_of((1 if how == "one device" else 2,), explicit=how == "explicit")
     create = functools.partial(so.PagedKVCache.create, page_size=2) if paged else so.KVCache.create
@@ -272,6 +272,7 @@ def test_bad_traced_indices_touch_nothing():
         jax.tree.map(assert_bits, run(cache, bad), cache)
 
 
+@pytest.mark.slow
 def test_jax_s_reference_for_its_tpu_kernel_reads_the_pages():
     from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ref_ragged_paged_attention
 

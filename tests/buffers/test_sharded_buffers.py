@@ -204,7 +204,7 @@ def packing():
 
 
 @splits
-@pytest.mark.sweep(1)
+@pytest.mark.slow
 def test_packing_matches_one_device(how, shape, rows, inner):
     mesh = mesh_of(*shape, explicit=how == "explicit")
     specs = None, P(rows, None, inner), P(rows)

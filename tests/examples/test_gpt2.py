@@ -61,6 +61,7 @@ def served(model, params, requests, slots=3, capacity=20, pages=None, chunk=8):
     return [r.generated for r in sorted(finished, key=lambda r: r.number)], finished
 
 
+@pytest.mark.slow
 def test_continuous_batching_gives_the_tokens_of_an_uncached_pass(compiles):
     weights, rng = random_weights(), np.random.default_rng(1)
     model, params = gpt2.convert(CONFIG, weights)

@@ -183,7 +183,7 @@ def test_every_remedy_has_a_case():
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sweep(10)
+@pytest.mark.sweep(5)
 def test_the_remedy_makes_the_step_pass(name):
     faulty, fixed, args = CASES[name]() or pytest.skip("this XLA runs the step in place")
     remedy = re.escape(getattr(causes, name).remedy).replace(r"\{\}", ".+")

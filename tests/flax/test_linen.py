@@ -194,6 +194,7 @@ class Stack(nn.Module):
 
 
 @pytest.mark.parametrize("form", ["scanned", "carried"])
+@pytest.mark.sweep(1)
 def test_a_scan_over_layers(form):
     params = random_params(Stack("uncached"), X)
     expected = jax.jit(Stack("uncached").apply)(params, X)

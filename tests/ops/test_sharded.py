@@ -51,6 +51,7 @@ def test_one_bad_shard_raises_on_every_device_and_leaves_none_waiting(explicit, 
 
 
 @pytest.mark.parametrize("mode", [None, "raise"])
+@pytest.mark.sweep(3)
 def test_shard_map_with_a_replicated_source(copy, mode):
     @functools.partial(
         jax.shard_map, mesh=mesh_of(), in_specs=(P(), P("x"), P("x")), out_specs=P("x")

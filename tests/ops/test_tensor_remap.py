@@ -121,7 +121,7 @@ def test_on_explicit_axes_the_cotangent_has_the_type_of_x(remap, wrap):
 
 @pytest.mark.parametrize("remap", MODES)
 @pytest.mark.parametrize("to", [None, COLUMNS, shardings()[0]], ids=type)
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(1)
 def test_transformations(remap, to):
     def fun(x):
         return jnp.sin(so.tensor_remap(x, to, remap=remap))

@@ -84,6 +84,7 @@ def test_refusals(call, error, message):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.sweep(4)
 def test_a_traced_id_is_bit_exact(dtype):
     a, b, new = (noise((300,), dtype, seed) for seed in range(3))
     resources = jax.jit(so.assign_variable)(so.Resources({3: a, 2**40: a, 8: b, "x": 0}), 8, new)

@@ -119,6 +119,7 @@ def mask_for_each_slot(x, i):
     "step",
     [scan_backwards, scan_with_a_branch, scan_in_a_scan, restack_in_any_order, mask_for_each_slot],
 )
+@pytest.mark.sweep(2)
 def test_a_step_on_a_stack(step):
     assert_cured(step, *at_bad_indices(table(2, 2) if step is scan_in_a_scan else table(2)))
 

@@ -129,7 +129,7 @@ def test_the_kernel_widens_every_bit_pattern(dtype):
 
 
 @pytest.mark.parametrize("paged", YES_NO)
-@pytest.mark.sweep(1)
+@pytest.mark.slow
 def test_long_slots_and_a_long_prompt_in_one_packed_call(paged):
     lengths, n = np.array([1300, 150, 600]), np.array([1, 150, 3])
     k, v, q = normal(0, 3, 1300, 2, 64), normal(1, 3, 1300, 2, 64), normal(2, 160, 6, 64)

@@ -107,7 +107,7 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
-@pytest.mark.sweep(4)
+@pytest.mark.sweep(2)
 def test_transformations_compose(copy, transform):
     args = normal(6), normal(9, seed=1)
     actual, expected = (
@@ -117,6 +117,7 @@ def test_transformations_compose(copy, transform):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-3), actual, expected)
 
 
+@pytest.mark.slow
 def test_an_eager_hessian():
     args = normal(6), normal(9, seed=1)
     actual, expected = (

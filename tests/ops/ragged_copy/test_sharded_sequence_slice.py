@@ -93,7 +93,7 @@ def test_eager_calls_are_exact_and_keep_the_sharding(explicit, dtype):
 
 @pytest.mark.parametrize("step", [forward, backward])
 @pytest.mark.parametrize("split", ["heads", "slots", "both"])
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(1)
 def test_heads_and_slots_need_no_collective(mesh, split, step):
     slots, heads = {"heads": (None, ALL), "slots": (ALL, None), "both": ALL}[split]
     buffer, rows = (put(normal(8, n, 8, 16), mesh, slots, None, heads) for n in (1024, 16))
