@@ -3,11 +3,10 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import jax.numpy as jnp
 import numpy as np
-from flax.linen import dot_product_attention
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -18,45 +17,68 @@ from stateops._core.arrays import describe
 from stateops._core.indices import bounded_integers, static_size
 from stateops._core.tracing import broadcasting
 from stateops._core.types import ArrayInput
+from stateops._flax.attention_fn import Function, hiding
 
 Rotary = Callable[[Array, Array], Array]
 
 
+class Layer(Protocol):
+    """The options that both kinds of layer have."""
+
+    rotary: Rotary | None
+    window: int | None
+    soft_cap: float | None
+
+
 @dataclasses.dataclass(frozen=True)
-class Call:
-    """The options of a layer and of one call of it. The layers document them."""
+class Arguments:
+    """The optional arrays of one call of a layer. The layers document them."""
 
     n: ArrayInput | None
     n_kv: ArrayInput | None
     mask: ArrayLike | None
     bias: ArrayLike | None
     sinks: ArrayLike | None
-    positions: ArrayLike | None
+    positions: ArrayLike | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Call(Arguments):
+    """Those arrays, with the options of the layer."""
+
     rotary: Rotary | None
     causal: bool
     window: int | None
     soft_cap: float | None
-    fn: Callable[..., Array]  # `fn(q, k, v, mask=)` as the layer's options say, and perhaps `bias=`
+    fn: Function
     needs_fn: str | None  # an option in use that only `fn` can serve
 
     @staticmethod
     def of(
-        layer: Any,
-        given: tuple[Any, ...],
+        layer: Layer,
+        given: Arguments,
         crosses: bool,
         decode: bool,
         causal: bool | None,
-        fn: Callable[..., Array],
+        fn: Function,
         needs: dict[str, bool],
     ) -> "Call":
-        """A call of `layer`, `given` the first six fields. It `crosses` if it has `inputs_k`."""
-        n, n_kv, mask, bias, sinks, positions = given
-        causal = (decode or not crosses) if causal is None else causal
-        if n_kv is not None and (not crosses or (decode and causal)):
+        """A call of `layer`. It `crosses` if it has `inputs_k`."""
+        if causal is None:
+            causal = decode or not crosses
+        if given.n_kv is not None and (not crosses or (decode and causal)):
             raise ValueError("n_kv is for the inputs_k of cross-attention. Here n counts the keys.")
-        arrays = n, n_kv if crosses else n, mask, bias, sinks, positions
-        needs_fn = next((name for name, is_used in needs.items() if is_used), None)
-        return Call(*arrays, layer.rotary, causal, layer.window, layer.soft_cap, fn, needs_fn)
+        if not crosses:
+            given = dataclasses.replace(given, n_kv=given.n)
+        return Call(
+            **vars(given),
+            rotary=layer.rotary,
+            causal=causal,
+            window=layer.window,
+            soft_cap=layer.soft_cap,
+            fn=fn,
+            needs_fn=next((name for name, is_used in needs.items() if is_used), None),
+        )
 
 
 def head_shapes(
@@ -93,17 +115,6 @@ def read_inputs(
     return x, n, inputs_k, inputs_v
 
 
-def ungrouped(fn: Callable[..., Array] = dot_product_attention, **bound: Any) -> Any:
-    """`fn`, which needs a head of keys for each head of queries, for grouped heads too."""
-
-    def attend(q: Array, k: Array, v: Array, **options: Any) -> Array:
-        if (group := q.shape[-2] // k.shape[-2]) > 1:
-            k, v = (jnp.repeat(x, group, axis=-2) for x in (k, v))
-        return fn(q, k, v, **bound, **options)
-
-    return attend
-
-
 def is_packed(q: Array, n: Any) -> bool:
     """Whether `q` is `[tokens, heads, head_dim]`, with a count in `n` for each slot."""
     return q.ndim == 3 and np.ndim(n) == 1
@@ -112,6 +123,7 @@ def is_packed(q: Array, n: Any) -> bool:
 @broadcasting()
 def uncached(call: Call, q: Array, k: Array, v: Array) -> Array:
     """Attention among `[batch..., length, heads, head_dim]`. Padding gives zeros."""
+    _refuse_what_fn_lacks(call)
     (*batch, length, _, _), rows = q.shape, k.shape[-3]
     t, r = np.arange(length, dtype=np.int32), np.arange(rows, dtype=np.int32)
     if call.rotary is not None:
@@ -120,36 +132,42 @@ def uncached(call: Call, q: Array, k: Array, v: Array) -> Array:
         k = _rotated(call.rotary, k, jnp.broadcast_to(at if rows == length else r, k.shape[:-2]))
     elif call.positions is not None:
         raise ValueError("positions are only for the rotary hook, and this layer has none.")
-    visible: Any = t[:, None] >= r if call.causal else None
+    mask, bias = _read_logits(call, q, rows)
     if (window := read_window(call.window, call.causal)) is not None:
-        visible &= t[:, None] - r < window
+        mask = hiding(mask, jnp.subtract(t[:, None], r) < window, q, k)
     if call.n is not None:
         real = (t < _read_n(call.n, q)[..., None])[..., None, None]
         q = jnp.where(real, q, 0)
     if call.n_kv is not None:
         held = r < _read_n(call.n_kv, k, "n_kv")[..., None]
         k, v = (jnp.where(held[..., None, None], x, 0) for x in (k, v))  # 0 * NaN is NaN
-        visible = _both(visible, held[..., None, None, :])
-    mask, bias = _read_logits(call, q, rows)
-    y = _masked(call, q, k, v, _both(visible, mask), bias)
+        mask = hiding(mask, held[..., None, None, :], q, k)
+    if call.soft_cap is None and call.sinks is None:
+        y = call.fn(q, k, v, mask, bias, call.causal)
+    else:
+        if call.causal:
+            mask = hiding(mask, jnp.tri(length, rows, dtype=bool), q, k)
+        y = _through_a_cache(call, q, k, v, mask, bias)
     return y if call.n is None else jnp.where(real, y, 0)
 
 
-def _masked(call: Call, q: Array, k: Array, v: Array, mask: Any, bias: Any) -> Array:
-    """Attention over all the rows that `mask` shows."""
-    if call.soft_cap is None and call.sinks is None:
-        shape = *q.shape[:-3], q.shape[-2], q.shape[-3], k.shape[-3]
-        mask = None if mask is None else jnp.broadcast_to(mask, shape)
-        return call.fn(q, k, v, mask=mask, **({} if bias is None else {"bias": bias}))
-    if call.needs_fn:
+def _refuse_what_fn_lacks(call: Call) -> None:
+    if call.needs_fn and (call.soft_cap is not None or call.sinks is not None):
         raise ValueError(
             f"soft_cap and sinks can't be used with {call.needs_fn}, which needs Flax's attention "
             "function. That function has neither."
         )
+
+
+def _through_a_cache(
+    call: Call, q: Array, k: Array, v: Array, mask: Array | None, bias: Array | None
+) -> Array:
+    """Attention over the rows that `mask` shows, with the options that only a cache has."""
     batch = q.shape[:-3]
     lengths = np.full(math.prod(batch), k.shape[-3], np.int32)
     rows: Any = (*(_by_slot(x, batch).swapaxes(1, 2) for x in (k, v)), lengths, 0 * lengths)
-    logits = {"mask": _by_slot(mask, batch), "bias": _by_slot(bias, batch), "sinks": call.sinks}
+    visible = None if mask is None else mask.astype(bool)
+    logits = {"mask": _by_slot(visible, batch), "bias": _by_slot(bias, batch), "sinks": call.sinks}
     y = KVCache(*rows).attend(_by_slot(q, batch), causal=False, soft_cap=call.soft_cap, **logits)
     return y.reshape(*q.shape[:-1], -1)
 
@@ -161,6 +179,7 @@ def cached(
     """Stores `k` and `v`, if given, in a cache whose slots are the batch, and attends over it."""
     if not isinstance(cache, Cache):
         raise TypeError(f"cache must be a KVCache or a PagedKVCache; got a {type(cache).__name__}.")
+    _refuse_what_fn_lacks(call)
     if call.positions is not None:
         raise ValueError(
             "positions can't be used with decode=True, where the cache decides where a token "
@@ -192,6 +211,8 @@ def cached(
     mask, bias = (call.mask, call.bias) if packed else _read_logits(call, q, cache.capacity)
     if call.needs_fn:
         return cache, _through_views(call, cache, q, n, layer, mask, bias)
+    if mask is not None and not packed:
+        mask = jnp.asarray(mask, bool)
     options = {name: getattr(call, name) for name in ("causal", "window", "soft_cap", "sinks")}
     y = cache.attend(by_slot(q), n, layer=layer, mask=by_slot(mask), bias=by_slot(bias), **options)
     return cache, y.reshape(*q.shape[:-1], -1)
@@ -215,7 +236,8 @@ def _through_views(
     k, v, visible, real, held = (
         x.reshape(*batch, *x.shape[1:]) for x in (k, v, visible, real, held)
     )
-    y = _masked(call, q, k.astype(q.dtype), v.astype(q.dtype), _both(visible, mask), bias)
+    mask = hiding(mask, visible, q, k)
+    y = call.fn(q, k.astype(q.dtype), v.astype(q.dtype), mask, bias, False)
     otherwise = jnp.where(real, np.nan, 0).astype(y.dtype)
     return jnp.where(held[..., None, None], y, otherwise[..., None, None])
 
@@ -261,10 +283,10 @@ def _read_logits(call: Call, q: Array, rows: int) -> tuple[Any, Any]:
     """The mask and the bias, checked against `[batch..., heads, length, rows]`."""
     *batch, length, heads, _ = q.shape
 
-    def read(x: Any, name: str, dtype: Any) -> Array | None:
+    def read(x: ArrayLike | None, name: str) -> Array | None:
         if x is None:
             return None
-        if (x := jnp.asarray(x, dtype)).ndim not in (2, q.ndim):  # or a batch could pass for heads
+        if (x := jnp.asarray(x)).ndim not in (2, q.ndim):  # or a batch could pass for heads
             raise ValueError(
                 f"{name} is {describe(x)}, but it must be [length, keys] or "
                 "[batch..., 1 or heads, length, keys]. With decode=True, keys is the capacity."
@@ -272,7 +294,7 @@ def _read_logits(call: Call, q: Array, rows: int) -> tuple[Any, Any]:
         _broadcast(x, name, (*batch, heads, length, rows))
         return x
 
-    return read(call.mask, "mask", bool), read(call.bias, "bias", None)
+    return read(call.mask, "mask"), read(call.bias, "bias")
 
 
 def _by_slot(x: Any, batch: Any) -> Any:
@@ -281,10 +303,6 @@ def _by_slot(x: Any, batch: Any) -> Any:
         return None
     inner = (1, *x.shape)[-3:]
     return jnp.broadcast_to(x, (*batch, *inner)).reshape(math.prod(batch), *inner)
-
-
-def _both(a: Any, b: Any) -> Any:
-    return b if a is None else a if b is None else a & b
 
 
 def _broadcast(x: Any, name: str, shape: tuple[int, ...]) -> Array:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +15,7 @@ from jax.typing import ArrayLike
 
 from stateops._core.types import ArrayInput, Tree
 from stateops._flax import attention, caches
+from stateops._flax.attention_fn import LinenFunction
 from stateops._flax.linen_buffer import buffer
 
 _EINSUMS = ("qk_attn_weights_einsum", "attn_weights_value_einsum")
@@ -139,7 +139,7 @@ class CachedAttention(nn.Module):
         if inputs_kv is not None:
             raise TypeError("Flax has deprecated inputs_kv. Pass that array as inputs_k.")
         x, n, inputs_k, inputs_v = attention.read_inputs(x, n, inputs_q, inputs_k, inputs_v)
-        given = n, n_kv, mask, bias, sinks, positions
+        given = attention.Arguments(n, n_kv, mask, bias, sinks, positions)
         call = self._call(given, inputs_k, self.decode, deterministic, dropout_rng, sow_weights)
         q, k, v = self._project(x, inputs_k, inputs_v, self.decode and not call.causal)
         if not self.decode:
@@ -170,7 +170,8 @@ class CachedAttention(nn.Module):
         of the `layer`. It ignores `decode` and the options for creating a cache.
         """
         x, n, inputs_k, inputs_v = attention.read_inputs(x, n, None, inputs_k, inputs_v)
-        call = self._call((n, n_kv, mask, bias, sinks, None), inputs_k, True, deterministic)
+        given = attention.Arguments(n, n_kv, mask, bias, sinks)
+        call = self._call(given, inputs_k, True, deterministic)
         q, k, v = self._project(x, inputs_k, inputs_v, not call.causal)
         cache, y = attention.cached(call, cache, q, k, v, layer)
         return cache, self._out(y, x)
@@ -178,7 +179,7 @@ class CachedAttention(nn.Module):
     @nn.nowrap
     def _call(
         self,
-        given: tuple[Any, ...],
+        given: attention.Arguments,
         inputs_k: Array | None,
         decode: bool,
         deterministic: bool | None,
@@ -194,18 +195,8 @@ class CachedAttention(nn.Module):
         needs = {"attention_fn": self.attention_fn is not nn.dot_product_attention}
         needs |= {"dropout": drops, "sow_weights": sow_weights}
         needs |= {f"{x}_cls": options[x] is not None for x in _EINSUMS}
-        takes = inspect.signature(self.attention_fn).parameters
-        options = {name: x for name, x in options.items() if name in takes}
-        options |= {"module": self} if sow_weights else {}
-        return attention.Call.of(
-            self,
-            given,
-            inputs_k is not None,
-            decode,
-            self.causal,
-            attention.ungrouped(self.attention_fn, **options),
-            needs,
-        )
+        fn = LinenFunction(self.attention_fn, options, self if sow_weights else None)
+        return attention.Call.of(self, given, inputs_k is not None, decode, self.causal, fn, needs)
 
     @nn.nowrap
     def _project(self, x: Array, inputs_k: Any, inputs_v: Any, memory: bool) -> tuple[Any, ...]:

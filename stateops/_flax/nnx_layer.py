@@ -1,6 +1,5 @@
 """`CachedAttention` for NNX."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from jax.typing import ArrayLike
 
 from stateops._core.types import ArrayInput, Tree
 from stateops._flax import attention, caches
+from stateops._flax.attention_fn import Function, NnxFunction, WideSoftmax
 from stateops._flax.import_nnx import nnx
 
 
@@ -183,8 +183,10 @@ class CachedAttention(nnx.MultiHeadAttention):
         x, n, inputs_k, inputs_v = attention.read_inputs(x, n, inputs_q, inputs_k, inputs_v)
         decode = bool(self.decode if decode is None else decode)
         causal = self.causal if decode or is_causal is None else is_causal
-        fn = self._function(deterministic, rngs, sow_weights, input_positions)
-        given = n, n_kv, mask, bias, sinks, positions
+        fn = self._function(
+            deterministic, rngs, sow_weights, input_positions, is_causal is not None
+        )
+        given = attention.Arguments(n, n_kv, mask, bias, sinks, positions)
         call = attention.Call.of(self, given, inputs_k is not None, decode, causal, *fn)
         qkv = self._project(x, inputs_k, inputs_v, decode and not call.causal, qkv_sharding)
         if not decode:
@@ -219,33 +221,40 @@ class CachedAttention(nnx.MultiHeadAttention):
         of the `layer`. It ignores `decode` and the layer's own cache.
         """
         x, n, inputs_k, inputs_v = attention.read_inputs(x, n, None, inputs_k, inputs_v)
-        given, fn = (n, n_kv, mask, bias, sinks, None), self._function(deterministic)
+        given, fn = attention.Arguments(n, n_kv, mask, bias, sinks), self._function(deterministic)
         call = attention.Call.of(self, given, inputs_k is not None, True, self.causal, *fn)
         qkv = self._project(x, inputs_k, inputs_v, not call.causal)
         cache, y = attention.cached(call, cache, *qkv, layer)
         return cache, self.out(y)
 
     def _function(
-        self, deterministic: bool | None, rngs: Any = None, sow: bool = False, at: Any = None
-    ) -> tuple[Any, dict[str, bool]]:
+        self,
+        deterministic: bool | None,
+        rngs: Any = None,
+        sow: bool = False,
+        input_positions: Array | None = None,
+        has_flag: bool = False,
+    ) -> tuple[Function, dict[str, bool]]:
         """The attention function with its options, and those that nothing else can serve."""
         deterministic = self.deterministic if deterministic is None else deterministic
         if self.dropout_rate > 0 and deterministic is None:
             raise ValueError("dropout_rate needs deterministic, in the call or in the layer.")
         drops = self.dropout_rate > 0 and not deterministic
         needs = {"attention_fn": self.attention_fn is not nnx.dot_product_attention}
-        needs |= {"dropout": drops, "sow_weights": sow, "input_positions": at is not None}
+        needs |= {"dropout": drops, "sow_weights": sow}
+        needs["input_positions"] = input_positions is not None
         if not any(needs.values()):
-            return attention.ungrouped(precision=self.precision), needs
+            return WideSoftmax(self.precision), needs
         rngs = self.rngs if rngs is None else rngs.dropout if isinstance(rngs, nnx.Rngs) else rngs
         if drops and rngs is None:
             raise ValueError("With keep_rngs=False, dropout needs rngs in the call.")
         names = "dropout_rate", "broadcast_dropout", "dtype", "precision"
         options = {name: getattr(self, name) for name in names}
         options |= {"dropout_rng": rngs() if drops else None, "deterministic": not drops}
-        options |= {"module": self if sow else None, "is_causal": False}  # the mask has it
-        options |= {} if at is None else {"input_positions": at}
-        return functools.partial(self.attention_fn, **options), needs
+        options["module"] = self if sow else None
+        if input_positions is not None:
+            options["input_positions"] = input_positions
+        return NnxFunction(self.attention_fn, options, has_flag), needs
 
     def _project(
         self, x: Array, inputs_k: Any, inputs_v: Any, memory: bool, sharding: Any = None

@@ -1,6 +1,7 @@
 """`CachedAttention` beside Flax's own layers, option by option."""
 
 import dataclasses
+import functools
 import inspect
 import pickle
 
@@ -99,6 +100,70 @@ def test_nnx_gives_flax_s_parameters_and_results(options):
     kinds = stateops.nnx.CachedAttention, nnx.MultiHeadAttention
     assert names(kinds[1].__call__) <= names(kinds[0].__call__)
     assert_close(*(jax.jit(run, static_argnums=0)(kind) for kind in kinds))
+
+
+def stock_and_ours(library, **options):
+    """Flax's layer and ours with the same weights, each as a function of a call's arguments."""
+    if library == "linen":
+        params = nn.MultiHeadAttention(2).init(KEY, X)
+        kinds = nn.MultiHeadAttention, CachedAttention
+        return [functools.partial(kind(2, **options).apply, params) for kind in kinds]
+    nnx = require_nnx()
+    import stateops.nnx
+
+    kinds = nnx.MultiHeadAttention, stateops.nnx.CachedAttention
+    return [kind(2, 8, decode=False, rngs=nnx.Rngs(0), **options) for kind in kinds]
+
+
+@pytest.mark.parametrize(
+    ("library", "options"),
+    [("nnx", {}), ("linen", {}), ("linen", {"force_fp32_for_softmax": True})],
+)
+@pytest.mark.parametrize(("dtype", "size"), [("bfloat16", 3), ("float16", 300)])
+def test_half_precision_gives_flax_s_results(library, options, dtype, size):
+    stock, ours = stock_and_ours(library, dtype=jnp.dtype(dtype), **options)
+    expected, got = stock(size * X, mask=CAUSAL), ours(size * X)
+    assert got.dtype == expected.dtype
+    np.testing.assert_allclose(got.astype("f"), expected.astype("f"), rtol=jnp.finfo(dtype).eps)
+    if library == "nnx":
+        assert np.isfinite(jax.jit(lambda x: ours(x))(size * X)).all()
+
+
+@pytest.mark.parametrize(
+    ("library", "options", "call"),
+    [
+        ("linen", {}, {}),
+        ("linen", {}, {"mask": -1e9 * (1 - CAUSAL)}),
+        ("nnx", {"num_kv_heads": 1}, {"is_causal": True}),
+        ("nnx", {}, {"is_causal": False, "mask": -1e9 * (1 - CAUSAL)}),
+    ],
+)
+def test_a_custom_function_gets_what_flax_gives_it(library, options, call):
+    seen = []
+
+    def record(q, k, v, mask="left out", dtype="left out", **others):
+        seen.append({"k": k, "mask": mask, "dtype": dtype} | others)
+        return q
+
+    for layer in stock_and_ours(library, attention_fn=record, **options):
+        layer(X, X, **call)
+    np.testing.assert_equal(*jax.device_get(seen))
+
+
+def test_a_causal_nnx_layer_serves_functions_that_read_the_flag_or_the_mask():
+    def by_flag(q, k, v, is_causal, **_):
+        return jax.nn.dot_product_attention(q / 2, k, v, is_causal=is_causal)
+
+    expected = stock_and_ours("nnx", attention_fn=halved)[0](X, mask=CAUSAL)
+    for fn in (by_flag, halved):
+        assert_close(stock_and_ours("nnx", attention_fn=fn)[1](X), expected)
+
+
+def test_a_linen_function_without_a_mask_runs_unless_it_needs_one():
+    stock, ours = stock_and_ours("linen", attention_fn=lambda q, k, v: halved(q, k, v))
+    assert_close(ours(X, X), stock(X, X))
+    with pytest.raises(TypeError, match="no `mask` parameter"):
+        ours(X)
 
 
 def test_an_nnx_layer_without_the_newer_attributes_still_runs():
