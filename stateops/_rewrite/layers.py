@@ -92,6 +92,8 @@ def _carried(node: Node, result: int) -> int | None:
     """The position of the operand of a loop or `cond` that steps turn into the given result."""
     if node.name != "cond" and result >= node.carries:
         return None
+    if node.name == "while" and node.bodies[0].output.operands[0].shape:
+        return None  # a batched test masks the leading axes of each carry, which must stay first
     positions = set()
     for body in node.bodies if node.name == "cond" else node.bodies[-1:]:
         origin, _ = steps_to(body.output.operands[result])

@@ -96,10 +96,11 @@ def update_rows(graph: Graph, node: Node, target: Target) -> Value | None:
         for user in x.results[0].users
     ):
         raise Missed("the dense gradient is used elsewhere too", buffer)
-    if node.name in _SUMS and all(x.name in (*_SUMS, "scatter-add") for x in term.nodes):
+    only_sums = all(x.name in (*_SUMS, "scatter-add") for x in term.nodes)
+    if node.name in _SUMS and only_sums and result.dtype != jnp.bfloat16:
         # XLA scatters these straight into the buffer, which rounds repeated indices its own way.
         # Doing the same here shows the write to the other rewrites.
-        if len(term.nodes) == 1:
+        if len(term.nodes) == 1 and result.dtype.itemsize >= 4:
             writes[0].node.set(0, buffer)
             graph.replace(result, dense)
             graph.prune()

@@ -172,6 +172,27 @@ def test_a_sparse_gradient_rounds_repeated_indices_alike_and_spreads_nan():
     assert made(step, *calls[0]) >= {"update_rows"}
 
 
+def test_repeated_updates_of_a_narrow_float_are_summed_before_they_meet_the_buffer():
+    def step(x, ids, wanted):
+        x = x + jnp.zeros_like(x).at[ids].add(1)
+        return jnp.where(wanted, x.at[5].set(1), x)
+
+    x = jnp.full((2 * ROWS, WIDTH), 256, jnp.bfloat16)
+    assert jax.jit(so.in_place(step))(x, np.zeros(64, int), True)[0, 0] == 320
+
+
+@pytest.mark.parametrize("layers", [4, 6])
+def test_a_batched_loop_in_a_layer_masks_its_own_elements(layers):
+    def fill(row, limit):
+        return lax.fori_loop(0, limit, lambda k, row: row.at[k].set(1), row)
+
+    def step(stack, limits):
+        return lax.scan(lambda _, x: (None, jax.vmap(fill)(x, limits)), None, stack)[1]
+
+    filled = jax.jit(so.in_place(step))(jnp.zeros((layers, 4, 2048)), jnp.arange(4))
+    assert filled.sum(-1).tolist() == [[0, 1, 2, 3]] * layers
+
+
 def test_on_a_gpu_a_sparse_gradient_spreads_nan_without_a_branch():
     def step(x, ids, g, rate):
         return x - rate * jnp.zeros_like(x).at[ids].add(g)
