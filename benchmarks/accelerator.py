@@ -51,7 +51,8 @@ def bandwidth(passed: Sequence[str]) -> Iterator[Row]:
                 f"{name} of {size >> 20} MiB, {choice or 'automatic'}: bandwidth / a device copy's"
             )
             detail = f"{show(times)}, {size / times['ours'] / 1e9:.0f} GB/s"
-            yield Row(measure, times["copy"] / times["ours"], None, None if choice else 0.9, detail)
+            least = 0.9 if choice in (None, "mosaic_gpu") else None
+            yield Row(measure, times["copy"] / times["ours"], None, least, detail)
 
 
 def _by_numpy(q: Array, k: Array, v: Array, length: int) -> np.ndarray:

@@ -302,3 +302,8 @@ def _closed_call_primitive(name: str) -> Primitive:
 
     ad.fancy_transposes[primitive] = transpose
     return primitive
+
+
+# Pallas hands a Triton kernel to XLA. The versions in between compile and launch it themselves, and
+# refuse a card that isn't in their table.
+XLA_COMPILES_TRITON = not (0, 11, 0) <= _VERSION < (0, 11, 2)

@@ -11,11 +11,15 @@ from jax.sharding import AbstractMesh
 
 # Compute capabilities by name, for cross-compiling. A local card reports its own.
 _CAPABILITIES = {
-    "V100|T4": 7,
-    "A100|A30|A10|L4|L40|RTX 4090": 8,
-    "H100|H200|GH200": 9,
-    "B200|GB200|B300|GB300": 10,
-    "RTX 5090|RTX PRO 6000": 12,
+    "V100": 7.0,
+    "T4": 7.5,
+    "A100|A30": 8.0,
+    "A10": 8.6,
+    "L4|L40|GeForce RTX 4090": 8.9,
+    "H100|H200|GH200": 9.0,
+    "B200|GB200": 10.0,
+    "B300|GB300": 10.3,
+    "RTX 5090|RTX PRO 6000": 12.0,
 }
 
 
@@ -40,13 +44,15 @@ class Target:
         return get_default_device().device_kind
 
     @property
-    def capability(self) -> int:
-        """The major compute capability of a CUDA card, or 0 if it is unknown."""
-        local = [d for d in jax.local_devices() if d.platform == "gpu"]
-        if self.kind in (device.device_kind for device in local):
-            return min(int(device.compute_capability.split(".")[0]) for device in local)
-        known = (v for names, v in _CAPABILITIES.items() if re.search(rf"\b({names})\b", self.kind))
-        return next(known, 0)
+    def capability(self) -> float:
+        """The compute capability of a CUDA card, such as 8.6, or 0 if it is unknown."""
+        local = [device for device in jax.local_devices() if device.platform == "gpu"]
+        if any(device.device_kind == self.kind for device in local):
+            return min(float(device.compute_capability) for device in local)
+        for names, capability in _CAPABILITIES.items():
+            if re.search(rf"\b({names})\b", self.kind):
+                return capability
+        return 0
 
 
 def target_of(*arrays: Any) -> Target:

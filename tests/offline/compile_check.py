@@ -1,7 +1,7 @@
 """Compiles `sequence_slice` for an absent accelerator, and checks that it would run in place.
 
-For each shape and dtype it compiles the default implementation, forward and backward, and asserts
-from the HLO and the memory analysis that the buffer is aliased and never copied.
+For each shape and dtype it compiles one implementation, forward and backward, and asserts from the
+HLO and the memory analysis that the buffer is aliased and never copied.
 """
 
 import argparse
@@ -150,6 +150,9 @@ def main():
             label = f"{shape.dtype} {shape.inner} {changed or ''}"
             if re.search(options.match, label):
                 name, found = check(shape, sharding, options.implementation, mesh)
+                if options.implementation and any("can't use implementation" in x for x in found):
+                    print(f"{label:57} {name:12}doesn't take it", flush=True)
+                    continue
                 if options.target in targets.TPUS and shape.dtype == "complex64":
                     # A TPU splits a complex array in two for any operation at all.
                     print(f"{label:57} {name:12}known limit: {'; '.join(found)}", flush=True)

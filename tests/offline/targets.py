@@ -13,6 +13,8 @@ TPUS = {"v5e": ("v5e:2x2", "v5litepod-4"), "v6e": ("v6e:2x2", "v6e-4")}
 GPUS = {
     "h100": ("NVIDIA H100 80GB HBM3", (9, 0), 132, 228),
     "a100": ("NVIDIA A100-SXM4-80GB", (8, 0), 108, 164),
+    "a10": ("NVIDIA A10", (8, 6), 72, 100),
+    "l4": ("NVIDIA L4", (8, 9), 58, 100),
     "b200": ("NVIDIA B200", (10, 0), 148, 228),
     "rtx6000": ("NVIDIA RTX PRO 6000 Blackwell", (12, 0), 188, 100),
     "t4": ("Tesla T4", (7, 5), 40, 64),

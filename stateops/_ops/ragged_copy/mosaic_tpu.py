@@ -13,6 +13,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from stateops._core.segments import Segments
 from stateops._core.tracing import type_like
+from stateops._ops.manual_axes import with_every_axis_manual
 from stateops._ops.ragged_copy import scatter, slices
 from stateops._ops.ragged_copy.backend import Action, flat
 from stateops._ops.ragged_copy.case import Case
@@ -24,8 +25,6 @@ _IN_FLIGHT = 16
 _MAX_SEGMENTS = 65_536  # the index vectors have to fit in scalar memory
 _PIECE_BYTES, _MAX_ROW_BYTES = 1 << 18, 1 << 20
 _BUFFER_BYTES = 6 << 20  # of the 16 MiB of vector memory that a kernel gets
-# The chips for which the layout rules in `obstacle` have been checked against the compiler.
-_CHECKED_CHIPS = ("TPU v5 lite", "TPU v5e", "TPU v6 lite", "TPU v6e")
 _DTYPES = {"float32", "int32", "uint32", "bfloat16", "int16", "uint16", "int8", "uint8"}
 _DTYPES |= {"float8_e4m3fn", "float8_e5m2"}
 
@@ -64,19 +63,6 @@ class _MosaicTPU(PallasBackend):
                 return f"rows of shape {inner} don't fit its window in vector memory"
         elif case.destination.shape[case.axis] % _tile_rows(dtype):
             return f"a 2-D {dtype} destination needs a multiple of {_tile_rows(dtype)} rows"
-        return None
-
-    def drawback(self, case: Case) -> str | None:
-        if why := super().drawback(case):
-            return why
-        if case.target.kind not in _CHECKED_CHIPS:
-            return f"it hasn't been checked for {case.target.kind}"
-        if _lies_across(case.inner, case.dtype):
-            return f"its layout for rows narrower than {_LANES} hasn't been checked"
-        tile = _tile_rows(case.dtype)
-        pads = len(case.inner) == 1 and case.source.shape[case.axis] % tile
-        if pads and case.source.size > case.destination.size:
-            return f"it would copy the source, to pad it to a multiple of {tile} rows"
         return None
 
     def add(self, case: Case, source: Array, destination: Array, segments: Segments) -> Array:
@@ -120,7 +106,7 @@ def write(
         out, *scratch = refs[3 + len(arrays) :]
         _kernel(layout, refs[:3], refs[4] if action == "copy" else None, out, *scratch)
 
-    result = pl.pallas_call(
+    call = pl.pallas_call(
         ragged_copy,
         type_like(buffer),
         grid_spec=pltpu.PrefetchScalarGridSpec(
@@ -136,7 +122,8 @@ def write(
         ),
         input_output_aliases={3: 0},
         interpret=interpret,
-    )(*(_interleaved(x, slots) for x in table), *arrays)
+    )
+    result = with_every_axis_manual(call)(*(_interleaved(x, slots) for x in table), *arrays)
     if isinstance(layout, Windows) and layout.across:
         return result.reshape(destination.mT.shape).mT
     return result.reshape(destination.shape)

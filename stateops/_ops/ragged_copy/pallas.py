@@ -37,9 +37,6 @@ class PallasBackend(Backend):
             return f"it doesn't move {case.dtype}"
         return super().obstacle(case)
 
-    def drawback(self, case: Case) -> str | None:
-        return "an exported program may run on other hardware" if case.target.exported else None
-
     def kernel(
         self, case: Case, source: Array, destination: Array, segments: Segments, action: Action
     ) -> Array:

@@ -1,6 +1,6 @@
 """The back ends of the ragged copy. To add one, write its module and enter its name here."""
 
-from stateops._dispatch.registry import ANY_PLATFORM, Registry
+from stateops._dispatch.registry import ANY_PLATFORM, BY_NAME, Registry
 from stateops._ops.ragged_copy.backend import Backend
 
 BACKENDS = Registry[Backend](
@@ -9,9 +9,11 @@ BACKENDS = Registry[Backend](
     {
         "native": ("cpu",),
         "callback": ("cpu",),
-        "mosaic_gpu": ("cuda",),
+        # Mosaic GPU fails at run time on a buffer that isn't aligned to 256 bytes. XLA promises
+        # only 16 for an input, and a lowering rule can't see the address.
+        "mosaic_gpu": BY_NAME,
         "triton": ("cuda",),
-        "mosaic_tpu": ("tpu",),
+        "mosaic_tpu": BY_NAME,  # no TPU compiler has seen it
         "slices": ("cpu", "tpu"),
         "scatter": ANY_PLATFORM,
     },

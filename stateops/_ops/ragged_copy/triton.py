@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from stateops._core import bits
+from stateops._core import bits, compat
 from stateops._core.segments import Segments
 from stateops._core.tracing import type_like
 from stateops._ops.ragged_copy.backend import Action, flat
@@ -20,6 +20,10 @@ from stateops._ops.ragged_copy.pallas import PallasBackend
 
 _TILE_BYTES = 16 << 10
 _TILE_ROWS = 512  # each row of a tile searches for its segment, which takes registers
+# The compute capabilities for which `tests/offline` has compiled it. Pallas tells Triton that each
+# buffer is aligned to 32 bytes, where XLA promises 16, and these cards have no wider access.
+# Blackwell has.
+_COMPILED_FOR = (8.0, 8.6, 8.9, 9.0)
 
 
 class _Triton(PallasBackend):
@@ -30,7 +34,8 @@ class _Triton(PallasBackend):
         target = case.target
         if why := super().obstacle(case):
             return why
-        if target.platform == "cuda" and (target.capability < 8 or "NVIDIA" not in target.kind):
+        is_supported_card = target.kind.startswith("NVIDIA") and target.capability >= 8
+        if target.platform == "cuda" and not is_supported_card:
             return f"it needs an NVIDIA card from Ampere on, and this is {target.kind}"
         # Pallas switches to 64-bit offsets by size in bytes, but its 32-bit ones are signed.
         sizes = (x.size for x in (case.source, case.destination))
@@ -38,6 +43,13 @@ class _Triton(PallasBackend):
             return "it can't address an array of 2**31 elements or more in 4 GiB or less"
         if target.platform == "cuda" and target.exported:
             return "jax.export refuses Triton's custom call"
+        return None
+
+    def drawback(self, case: Case) -> str | None:
+        if not compat.XLA_COMPILES_TRITON:
+            return "it hasn't been compiled with this version of jax"
+        if case.target.capability not in _COMPILED_FOR:
+            return f"it hasn't been compiled for {case.target.kind}"
         return None
 
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from jax.experimental import io_callback
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
-from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding, use_abstract_mesh
 from strategies import segments
 from versions import holds, only_if
 
@@ -213,27 +213,78 @@ def test_the_tpu_kernel_lowers_for_heads_of_64():
     assert "tpu_custom_call" in lowered_for("TPU v5 lite", copy, *arrays, *np.ones((3, 4), int))
 
 
+CALLS = {"mosaic_gpu": "mosaic_gpu", "triton": "triton", "mosaic_tpu": "tpu_custom_call"}
+
+
+def assert_aliased_forward_and_backward(both, args, name, platform):
+    traced = jax.jit(both).trace(*args)
+    lines = traced.lower(lowering_platforms=(platform,)).as_text().splitlines()
+    calls = [line for line in lines if "custom_call" in line and CALLS[name] in line[:200]]
+    assert len(calls) == 2 and all("output_operand_alias" in line for line in calls)
+
+
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize(
-    ("kind", "platform", "inner", "call"),
+    ("kind", "platform", "inner", "name"),
     [
         ("NVIDIA H100", "cuda", (8, 128), "mosaic_gpu"),
         pytest.param("NVIDIA H100", "cuda", (50,), "triton", marks=needs_triton),
-        ("TPU v5 lite", "tpu", (8, 128), "tpu_custom_call"),
-        ("TPU v6 lite", "tpu", (256,), "tpu_custom_call"),
+        ("TPU v5 lite", "tpu", (8, 128), "mosaic_tpu"),
+        ("TPU v6 lite", "tpu", (256,), "mosaic_tpu"),
     ],
 )
 @pytest.mark.sweep(2)
-def test_the_default_lowers_to_a_kernel_forward_and_backward(kind, platform, inner, call, x64):
+def test_a_kernel_lowers_forward_and_backward(kind, platform, inner, name, x64):
+    @jax.vmap
+    def copy(source, buffer, n):
+        return so.sequence_slice(source, buffer, n, n, n, implementation=name)
+
     def both(source, buffer, n):
-        copy = jax.vmap(lambda source, buffer, n: so.sequence_slice(source, buffer, n, n, n))
         result, pull = jax.vjp(lambda *xs: copy(*xs, n), source, buffer)
         return pull(result)
 
     args = [jax.ShapeDtypeStruct((2, rows, *inner), "bfloat16") for rows in (32, 256)]
     device = AbstractDevice(kind, 1, {"cuda": "gpu"}.get(platform, platform))
     with use_abstract_mesh(AbstractMesh((), (), abstract_device=device)), jax.enable_x64(x64):
-        traced = jax.jit(both).trace(*args, np.zeros((2, 3), int))
-        lines = traced.lower(lowering_platforms=(platform,)).as_text().splitlines()
-    calls = [line for line in lines if "custom_call" in line and call in line[:200]]
-    assert len(calls) == 2 and all("output_operand_alias" in line for line in calls)
+        assert_aliased_forward_and_backward(both, [*args, np.zeros((2, 3), int)], name, platform)
+
+
+@pytest.mark.parametrize(
+    ("types", "manual"),
+    [
+        (("Explicit", "Auto"), False),
+        (("Explicit", "Explicit"), False),
+        (("Auto", "Auto"), True),
+        (("Explicit", "Auto"), True),
+        (("Explicit", "Explicit"), True),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    ("kind", "platform", "name"),
+    [
+        ("TPU v5 lite", "tpu", "mosaic_tpu"),
+        pytest.param("NVIDIA H100", "cuda", "mosaic_gpu", marks=pytest.mark.slow),
+        pytest.param("NVIDIA H100", "cuda", "triton", marks=[needs_triton, pytest.mark.slow]),
+    ],
+)
+@pytest.mark.sweep(3)
+def test_a_kernel_lowers_on_a_mesh_with_an_axis_of_size_1(kind, platform, name, types, manual):
+    def both(source, buffer, n):
+        copy = functools.partial(so.sequence_slice, implementation=name)
+        result, pull = jax.vjp(lambda *xs: copy(*xs, n, 0, 0), source, buffer)
+        return pull(result)
+
+    device = AbstractDevice(kind, 1, {"cuda": "gpu"}.get(platform, platform))
+    axis_types = tuple(AxisType[x] for x in types)
+    mesh = AbstractMesh((4, 1), ("data", "model"), axis_types, abstract_device=device)
+    rows = jax.P("data")
+    args = [
+        jax.ShapeDtypeStruct((n, 8, 128), "bfloat16", sharding=NamedSharding(mesh, rows))
+        for n in (64, 1024)
+    ]
+    if manual:
+        specs = {"in_specs": (rows, rows, jax.P()), "out_specs": rows}
+        both = jax.shard_map(both, **specs, axis_names={"data"})
+    with use_abstract_mesh(mesh):
+        assert_aliased_forward_and_backward(both, [*args, 3], name, platform)
