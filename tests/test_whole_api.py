@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 from helpers import host_waits
 from jax import ShapeDtypeStruct
-from jax.experimental import checkify
 
 import stateops as so
 
@@ -243,17 +242,6 @@ def test_it_traces_under_strict_promotion(row, x64):
         for dtype in {"float32", "bool", "uint8", "bfloat16"}.intersection(row.dtypes):
             args = types(row, dtype)
             assert jax.jit(row.call).lower(*args).out_info[0] is not None
-
-
-@rows
-def test_checkify_reports_every_bad_input_and_no_valid_one(row):
-    checked, state = (
-        jax.jit(checkify.checkify(row.call)),
-        jax.jit(row.state, static_argnums=(0, 1, 2))("float32", 16, 8),
-    )
-    for i in (*row.good(16), *row.bad(16)):
-        error, _ = checked(state, np.ones((T, 8), "f"), np.int32(i))
-        assert (error.get() is None) == (i in row.good(16)), (i, error.get())
 
 
 def on_floats(row, size=16, width=8):

@@ -25,6 +25,7 @@ from stateops._core.indices import (
 from stateops._core.placement import replicated
 from stateops._core.tracing import vary_like
 from stateops._core.types import ArrayInput, PyTree, Tree
+from stateops._core.unchecked import unchecked_indices
 from stateops._ops.rows import copy_rows, read_runs, zero_rows
 
 Result = TypeVar("Result")
@@ -251,6 +252,7 @@ def _unpack(packed: PyTree, lengths: Array, max_length: int) -> Any:
 
 
 @functools.partial(jax.jit, static_argnames="size")
+@unchecked_indices
 def _locate(lengths: Array, size: int) -> tuple[Array, Array]:
     edges, row = jnp.pad(_ends(replicated(lengths), size), (1, 0)), jnp.arange(size, dtype=np.int32)
     ids = jnp.cumsum(jnp.zeros_like(row).at[edges[1:]].add(1, mode="drop"))

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from stateops._buffers import slot_rows
 from stateops._core.ordering import finished
+from stateops._core.unchecked import unchecked_indices
 
 _CLIP: dict[str, Any] = {"mode": "clip", "wrap_negative_indices": False}
 _DROP: dict[str, Any] = _CLIP | {"mode": "drop"}
@@ -33,6 +34,7 @@ class PageTable(NamedTuple):
     free: Array  # `[layers, pages]`: a stack of the pages that none holds
     free_count: Array  # `[layers]`: its height
 
+    @unchecked_indices
     def plan(self, layer: Array, lengths: Array, n: Array, size: int, most: int) -> Plan:
         """Serves the slots in order, each with up to `n <= most` rows, until the pool is empty."""
         slots, (entry, within) = np.arange(len(n), dtype=np.int32), split(lengths, size)
@@ -59,6 +61,7 @@ class PageTable(NamedTuple):
         pages = jnp.minimum(jnp.where(new, taken, last[:, None]), self.free.shape[1] - 1)
         return finished(Plan(fits, pages, new, last, copies & (granted > 0)))
 
+    @unchecked_indices
     def allocate(self, layer: Array, entry: Array, plan: Plan) -> "PageTable":
         """Carries out `plan`, whose first page is each slot's `entry`."""
         slots, later = (np.arange(n, dtype=np.int32) for n in plan.pages.shape)
@@ -71,6 +74,7 @@ class PageTable(NamedTuple):
             free_count=self.free_count.at[layer].subtract(plan.new.sum(dtype=np.int32)),
         )
 
+    @unchecked_indices
     def take(self, parents: Array, before: Array, after: Array) -> "PageTable":
         """Has each slot swap its first `before` pages for the first `after` of its parent."""
         old = finished(self._between(0 * before, before))
@@ -83,6 +87,7 @@ class PageTable(NamedTuple):
         references = self.references.at[_layers(shared), shared].add(1, **_DROP)
         return self._replace(references=references)._drop(old)
 
+    @unchecked_indices
     def release(self, keep: Array, held: Array) -> "PageTable":
         """Has each slot give up the pages from entry `keep` to `held`, both `[slots, layers]`."""
         return self._drop(finished(self._between(keep, held)))

@@ -15,6 +15,7 @@ from stateops._core.ordering import opaque_false
 from stateops._core.placement import replicated
 from stateops._core.tracing import mesh_of
 from stateops._core.types import PyTree
+from stateops._core.unchecked import unchecked_indices
 from stateops._dispatch.target import Target, target_of
 from stateops._ops.rows import copy_rows, on_numbers, zero_rows
 
@@ -81,8 +82,9 @@ def _scatter(ring: RingRows, rows: PyTree, n: Array) -> PyTree:
     index = _advance(ring.cursor, t, ring.capacity)
     options: Any = {"mode": "promise_in_bounds", "unique_indices": True}
 
+    @unchecked_indices
     def scatter(x: Array, new: Array) -> Array:
-        # The other rows get their own values back: `checkify` would report a dropped index.
+        # The other rows get their own values back, so that every index is in range.
         wanted = jnp.expand_dims(t < n, range(1, x.ndim))
         return x.at[index].set(jnp.where(wanted, new, x.at[index].get(**options)), **options)
 

@@ -307,3 +307,17 @@ def _closed_call_primitive(name: str) -> Primitive:
 # Pallas hands a Triton kernel to XLA. The versions in between compile and launch it themselves, and
 # refuse a card that isn't in their table.
 XLA_COMPILES_TRITON = not (0, 11, 0) <= _VERSION < (0, 11, 2)
+
+
+def skip_index_checks(primitive: Primitive) -> None:
+    """Has `checkify` make every check but those of indices in the body of a `call_primitive`."""
+    checkify = importlib.import_module("jax._src.checkify")
+
+    def rule(*args: Any, call_jaxpr: Any, **_: Any) -> Any:
+        # Newer versions pass a context before the error.
+        at = 0 if isinstance(args[0], checkify.Error) else 1
+        context, (error, enabled, *operands) = args[:at], args[at:]
+        enabled = enabled - checkify.index_checks
+        return checkify.checkify_jaxpr(*context, call_jaxpr, enabled, error, *operands)
+
+    checkify.error_checks[primitive] = rule

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from stateops._core.checks import Indices, are_known
+from stateops._core.unchecked import unchecked_indices
 
 _COMPARE_ALL = 64  # up to this many entries, comparing every pair is faster than sorting
 
@@ -40,4 +41,9 @@ def last_entries(coordinates: Sequence[Indices], sizes: Sequence[int]) -> Indice
     ends = xp.minimum.accumulate(xp.where(is_last, entries, count)[::-1])[::-1]
     if xp is np:
         return order[ends][np.argsort(order)]
-    return jnp.zeros_like(order).at[order].set(order[ends], unique_indices=True)
+    return _unsorted(order[ends], order)
+
+
+@unchecked_indices
+def _unsorted(values: Array, order: Array) -> Array:
+    return jnp.zeros_like(order).at[order].set(values, unique_indices=True)

@@ -247,7 +247,8 @@ def _positions(call: Call, cache: Cache, q: Array, n: Any, layer: Any) -> Array:
         raise ValueError("rotary can't be used with a cached memory, which gives no position.")
     start, length = _of_layer(cache, cache.lengths, layer), q.shape[-3]
     if is_packed(q, call.n):
-        return start.at[segment_ids(n, length)].get(mode="clip") + segment_positions(n, length)
+        slot = jnp.minimum(segment_ids(n, length), len(start) - 1)  # padding has no slot
+        return start[slot] + segment_positions(n, length)
     return start.reshape(*q.shape[:-3], 1) + jnp.arange(length, dtype=np.int32)
 
 

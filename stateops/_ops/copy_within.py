@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from stateops._core.indices import MAX_INDEX
 from stateops._core.tracing import mesh_of, vary_like
+from stateops._core.unchecked import unchecked_indices
 from stateops._dispatch.target import Target, target_of
 from stateops._ops.rows import copy_rows, row_sharding, zero_rows
 
@@ -54,9 +55,15 @@ def copy_within(x: Array, n: Array, reads: Array, writes: Array, most: int) -> A
 def _(most: int, primals: Any, tangents: Any) -> tuple[Array, Any]:
     (x, n, reads, writes), tangent = primals, tangents[0]
     if tangent.dtype != jax.dtypes.float0:
-        step = np.arange(most, dtype=np.int32)[None]
-        at = jnp.where(step < n[:, None], writes[:, None] + step, len(x))
-        origin = jnp.arange(len(x), dtype=np.int32).at[at].set(reads[:, None] + step, mode="drop")
+        origin = _origins(len(x), n, reads, writes, most)
         sharding = row_sharding(1, x)
         tangent = jnp.asarray(tangent).at[origin].get(mode="clip", out_sharding=sharding)
     return copy_within(x, n, reads, writes, most), tangent
+
+
+@unchecked_indices
+def _origins(rows: int, n: Array, reads: Array, writes: Array, most: int) -> Array:
+    """For each of `rows` rows, the row whose value it has after the copy."""
+    step = np.arange(most, dtype=np.int32)[None]
+    at = jnp.where(step < n[:, None], writes[:, None] + step, rows)
+    return jnp.arange(rows, dtype=np.int32).at[at].set(reads[:, None] + step, mode="drop")

@@ -18,6 +18,7 @@ from stateops._core.arrays import is_key
 from stateops._core.placement import Placement, named, place
 from stateops._core.tracing import is_eager, mesh_of
 from stateops._core.types import ArrayInput, Tree
+from stateops._core.unchecked import unchecked_indices
 from stateops._ops.ragged_copy.api import sequence_slice
 
 
@@ -103,10 +104,12 @@ def _(length: int, primals: Any, tangents: Any) -> tuple[Array, Any]:
     return rows, _gather_p.bind(tangent, index)
 
 
+@unchecked_indices
 def _gather(x: Array, index: Array) -> Array:
     return jnp.asarray(x).at[index].get(mode="fill", fill_value=0, out_sharding=row_sharding(1, x))
 
 
+@unchecked_indices
 def _scatter_add(total: Array, rows: Array, index: Array) -> Array:
     # Or XLA may recompute `rows` inside the write, from an older version of `total`, and copy that.
     total, rows = jax.lax.optimization_barrier((total, rows))

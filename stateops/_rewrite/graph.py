@@ -38,6 +38,7 @@ BODIES = {
     "cond": ("branches",),
 }
 _CALLS = {"in_place", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"}
+_CALLS |= {"stateops_unchecked"}
 _IDENTITIES = {"stop_gradient", "copy", "name", "stateops_depends_on", "stateops_guard"}
 
 _load_p = Primitive("load")

@@ -26,6 +26,7 @@ from stateops._core.ownership import fresh
 from stateops._core.placement import place, placement_of, replicated
 from stateops._core.tracing import is_eager, vary_like
 from stateops._core.types import ArrayInput, PyTree, Tree
+from stateops._core.unchecked import unchecked_indices
 from stateops._ops.assign import overwrite
 from stateops._ops.at import paths
 from stateops._ops.at.selection import Selection, select
@@ -218,9 +219,7 @@ class _Part:
         if not rows.may_repeat:
             return old + addends
         last = rows.last_entries(rows.valid & live)
-        target = vary_like(replicated(old), addends).at[last]
-        # As for `+`, the sum of booleans is their maximum.
-        sums = (target.max if old.dtype == bool else target.add)(replicated(addends))
+        sums = _add_to_rows(vary_like(replicated(old), addends), last, replicated(addends))
         return like_rows(sums, old, 1, 1)
 
     def _broadcast(self, value: Any, shape: tuple[int, ...]) -> Array:
@@ -232,6 +231,13 @@ class _Part:
             )
         like = jax.ShapeDtypeStruct(shape, self.x.dtype)
         return conform(jnp.broadcast_to(array, shape), like, "value", part)
+
+
+@unchecked_indices
+def _add_to_rows(x: Array, index: Array, addends: Array) -> Array:
+    if x.dtype == bool:  # as for `+`, the sum of booleans is their maximum
+        return x.at[index].max(addends)
+    return x.at[index].add(addends)
 
 
 def _on_mesh(method: Any, *args: Any) -> Array:

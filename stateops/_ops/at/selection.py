@@ -19,6 +19,7 @@ from stateops._core.indices import MAX_INDEX, in_range, read_integers, saturate
 from stateops._core.ordering import opaque_false
 from stateops._core.placement import replicated
 from stateops._core.repeats import last_entries
+from stateops._core.unchecked import unchecked_indices
 from stateops._dispatch.target import target_of
 from stateops._ops.rows import copy_rows, on_numbers, read_runs, row_sharding
 
@@ -53,6 +54,7 @@ class Selection:
             n = _lengths(self.valid, self.run)
             return read_runs(self._folded(x), n, self._numbers()[:: self.run], self.run)
 
+        @unchecked_indices
         def gather(*operands: Array) -> Array:
             *coordinates, x = operands
             sharding = row_sharding(1, x, len(self.sizes))
@@ -76,6 +78,7 @@ class Selection:
             segments = _lengths(live, run), reads, self._numbers()[::run]
             return copy_rows(rows, self._folded(x), *segments).reshape(x.shape)
 
+        @unchecked_indices
         def scatter(*operands: Array) -> Array:
             *coordinates, x, rows = operands
             sharding = row_sharding(0, x, 0)

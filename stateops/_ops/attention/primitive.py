@@ -18,6 +18,7 @@ from stateops._core.primitives import (
     with_result_shardings,
 )
 from stateops._core.tracing import mesh_of, vary_like
+from stateops._core.unchecked import unchecked_indices
 from stateops._dispatch.target import lowering_target
 from stateops._ops.attention.case import Case, Operands, Options
 from stateops._ops.attention.registry import BACKENDS
@@ -42,6 +43,7 @@ def _jvp(primals: Any, tangents: Any, *, tree: Any, options: Options) -> tuple[A
     types = [jax.typeof(a) for a in primals]
     mesh, context = mesh_of(*types), contextlib.ExitStack()
 
+    @unchecked_indices
     def plain(*arrays: Array) -> Array:
         return reference(options, tree.unflatten(arrays))
 
