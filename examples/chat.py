@@ -5,7 +5,7 @@ Install the `chat` extra to run it. The serving loop is in `serving.py`.
 
 import argparse
 import dataclasses
-import json
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import serving
 from jax import Array
+from model_folder import ModelFolder, Weights, require
 from tqdm import tqdm
 
 import stateops as so
@@ -24,20 +25,17 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @dataclasses.dataclass(frozen=True)
 class Llama:
-    """The fields are those of Hugging Face's config.json."""
+    """The sizes have the names that they have in Hugging Face's config.json."""
 
     vocab_size: int
     hidden_size: int
     num_hidden_layers: int
     num_attention_heads: int
     num_key_value_heads: int
+    head_dim: int
     rms_norm_eps: float
     rope_theta: float
-    eos_token_id: int
-
-    @property
-    def head_dim(self) -> int:
-        return self.hidden_size // self.num_attention_heads
+    stop_tokens: tuple[int, ...]
 
     def empty_cache(self, slots: int, capacity: int, pages: int | None = None) -> so.PagedKVCache:
         sizes = slots + 1, capacity, self.num_key_value_heads, self.head_dim
@@ -84,51 +82,69 @@ def likeliest(model: Llama, norm: Array, head: Array, x: Array, last: Array) -> 
     return (model.norm(x[last], norm) @ head).argmax(-1)
 
 
-def convert(config: dict[str, Any], w: dict[str, np.ndarray]) -> tuple[Llama, Any]:
-    """The model and its parameters, from Hugging Face's configuration and weights."""
-    serving.require(config, model_type="llama", hidden_act="silu", rope_scaling=None)
-    serving.require(config, attention_bias=False, mlp_bias=False, rope_interleaved=False)
-    model = Llama(**{field.name: config[field.name] for field in dataclasses.fields(Llama)})
+def describe(config: dict[str, Any], stop_tokens: tuple[int, ...]) -> Llama:
+    """The model that Hugging Face's configuration describes."""
+    rope = config["rope_parameters"]
+    require(config, hidden_act="silu", attention_bias=False, mlp_bias=False)
+    require(rope, rope_type="default", partial_rotary_factor=1)
+    values = config | {"rope_theta": float(rope["rope_theta"]), "stop_tokens": stop_tokens}
+    return Llama(**{field.name: values[field.name] for field in dataclasses.fields(Llama)})
 
-    def weights(at: str) -> dict[str, np.ndarray]:
-        def joined(*names: str) -> np.ndarray:
-            return np.concatenate([w[f"{at}.{name}_proj.weight"] for name in names]).T
 
+def parameters(model: Llama, weights: Weights, tied: bool) -> Any:
+    """The parameters of `model`. With `tied`, a checkpoint may leave out the head."""
+    width = model.hidden_size
+    q_width = model.num_attention_heads * model.head_dim
+    kv_width = model.num_key_value_heads * model.head_dim
+
+    def of_layer(i: int) -> dict[str, np.ndarray]:
+        def matrix(name: str, outputs: int | None, inputs: int) -> np.ndarray:
+            return weights.get(f"layers.{i}.{name}_proj.weight", outputs, inputs).T
+
+        q = matrix("self_attn.q", q_width, width)
+        k = matrix("self_attn.k", kv_width, width)
+        v = matrix("self_attn.v", kv_width, width)
+        gate = matrix("mlp.gate", None, width)
+        hidden = gate.shape[1]
         return {
-            "norm_1": w[f"{at}.input_layernorm.weight"],
-            "qkv": joined("self_attn.q", "self_attn.k", "self_attn.v"),
-            "out": joined("self_attn.o"),
-            "norm_2": w[f"{at}.post_attention_layernorm.weight"],
-            "gate_up": joined("mlp.gate", "mlp.up"),
-            "down": joined("mlp.down"),
+            "norm_1": weights.get(f"layers.{i}.input_layernorm.weight", width),
+            "qkv": np.concatenate([q, k, v], 1),
+            "out": matrix("self_attn.o", width, q_width),
+            "norm_2": weights.get(f"layers.{i}.post_attention_layernorm.weight", width),
+            "gate_up": np.concatenate([gate, matrix("mlp.up", hidden, width)], 1),
+            "down": matrix("mlp.down", width, hidden),
         }
 
-    embedding = w["model.embed_tokens.weight"]
-    params: dict[str, Any] = {"embedding": embedding, "head": w.get("lm_head.weight", embedding).T}
-    params["layers"] = [weights(f"model.layers.{i}") for i in range(model.num_hidden_layers)]
-    return model, jax.device_put(params | {"norm": w["model.norm.weight"]})
+    embedding, head = weights.embedding_and_head(
+        "embed_tokens.weight", (model.vocab_size, width), tied
+    )
+    params = {
+        "embedding": embedding,
+        "layers": [of_layer(i) for i in range(model.num_hidden_layers)],
+        "norm": weights.get("norm.weight", width),
+        "head": head.T,
+    }
+    return jax.device_put(params)
 
 
 def load(name: str) -> tuple[Llama, Any, Callable[..., list[int]], Callable[[list[int]], str]]:
     """The model, its parameters, and functions from a message to tokens and from tokens to text."""
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    folder, weights, tokenizer = serving.load(name, "tokenizer_config.json")
-    config, chat = (
-        json.loads((folder / f"{x}config.json").read_bytes()) for x in ("", "tokenizer_")
-    )
-    if "chat_template" not in chat:
-        raise ValueError(f"{name} has no chat_template in its tokenizer_config.json.")
-    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-    template = environment.from_string(chat["chat_template"])
+    folder = ModelFolder(name)
+    config = folder.config("llama")
+    model = describe(config, folder.stop_tokens())
+    tokenizer = folder.tokenizer()
+    if not tokenizer.chat_template:
+        raise ValueError(f"{name} has no chat template. Use a model that is tuned for chat.")
+    params = parameters(model, Weights(folder.tensors(), "model."), config["tie_word_embeddings"])
 
     def encode(message: str, system: str | None = None) -> list[int]:
-        turns = [("system", system)] * bool(system) + [("user", message)]
-        messages = [{"role": role, "content": content} for role, content in turns]
-        text = template.render(chat, messages=messages, add_generation_prompt=True)
-        return tokenizer.encode(text, add_special_tokens=False).ids
+        turns = [{"role": "user", "content": message}]
+        if system:
+            turns.insert(0, {"role": "system", "content": system})
+        with folder.reading("the chat template"):
+            return tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
 
-    return *convert(config, weights), encode, tokenizer.decode
+    return model, params, encode, functools.partial(tokenizer.decode, skip_special_tokens=True)
 
 
 def main() -> None:

@@ -4,8 +4,9 @@ Install the `gpt2` extra to run it. The serving loop is in `serving.py`.
 """
 
 import argparse
-import json
+import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -14,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import serving
 from jax import Array
+from model_folder import ModelFolder, Weights, require
 
 import stateops as so
 from stateops.linen import CachedAttention
@@ -29,15 +31,16 @@ PROMPTS = [
 
 
 class GPT2(nn.Module):
-    """The fields are those of Hugging Face's config.json."""
+    """The sizes have the names that they have in Hugging Face's config.json."""
 
     vocab_size: int
     n_positions: int
     n_embd: int
     n_head: int
     n_layer: int
+    n_inner: int
     layer_norm_epsilon: float
-    eos_token_id: int
+    stop_tokens: tuple[int, ...]
 
     @nn.nowrap
     def empty_cache(self, slots: int, capacity: int, pages: int | None = None) -> so.PagedKVCache:
@@ -65,44 +68,72 @@ class GPT2(nn.Module):
             attention = CachedAttention(self.n_head, name=f"attn{i}")
             cache, y = attention.with_cache(cache, norm(f"ln_1{i}")(x), n, layer=i)
             x += y
-            hidden = nn.Dense(4 * self.n_embd, name=f"c_fc{i}")(norm(f"ln_2{i}")(x))
+            hidden = nn.Dense(self.n_inner, name=f"c_fc{i}")(norm(f"ln_2{i}")(x))
             x += nn.Dense(self.n_embd, name=f"c_proj{i}")(nn.gelu(hidden))
         return cache, jnp.einsum("se,ve->sv", norm("ln_f")(x[last]), embed.embedding)
 
 
-def convert(config: dict[str, Any], tensors: dict[str, Any]) -> tuple[GPT2, Any]:
-    """The model and its parameters, from Hugging Face's configuration and weights."""
-    serving.require(config, model_type="gpt2", activation_function="gelu_new", n_inner=None)
-    serving.require(config, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
-    serving.require(config, tie_word_embeddings=True)
-    model = GPT2(
-        **{name: config[name] for name in GPT2.__annotations__.keys() - {"name", "parent"}}
+def describe(config: dict[str, Any], stop_tokens: tuple[int, ...]) -> GPT2:
+    """The model that Hugging Face's configuration describes."""
+    require(config, activation_function="gelu_new", tie_word_embeddings=True)
+    require(config, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
+    sizes = "vocab_size", "n_positions", "n_embd", "n_head", "n_layer", "layer_norm_epsilon"
+    if config["n_embd"] % config["n_head"]:
+        raise ValueError(f"n_head is {config['n_head']}, which must divide n_embd.")
+    return GPT2(
+        **{name: config[name] for name in sizes},
+        n_inner=config["n_inner"] or 4 * config["n_embd"],
+        stop_tokens=stop_tokens,
     )
-    w = {name.removeprefix("transformer."): x for name, x in tensors.items()}
 
-    def layer(name: str, weight: str = "kernel") -> dict[str, Any]:
-        return {weight: w[f"{name}.weight"], "bias": w[f"{name}.bias"]}
+
+def parameters(model: GPT2, weights: Weights) -> Any:
+    """The parameters of `model`, as Flax arranges them."""
+    width = model.n_embd
+
+    def norm(name: str) -> dict[str, np.ndarray]:
+        scale = weights.get(f"{name}.weight", width)
+        return {"scale": scale, "bias": weights.get(f"{name}.bias", width)}
+
+    def dense(name: str, inputs: int, outputs: int) -> dict[str, np.ndarray]:
+        kernel = weights.get(f"{name}.weight", inputs, outputs)
+        return {"kernel": kernel, "bias": weights.get(f"{name}.bias", outputs)}
 
     def heads(x: np.ndarray, part: int) -> np.ndarray:
         return x.reshape(*x.shape[:-1], 3, model.n_head, -1)[..., part, :, :]
 
-    params = {name: {"embedding": w[f"{name}.weight"]} for name in ("wte", "wpe")}
-    params["ln_f"] = layer("ln_f", "scale")
+    def attention(name: str) -> dict[str, Any]:
+        qkv, out = dense(f"{name}.c_attn", width, 3 * width), dense(f"{name}.c_proj", width, width)
+        params = {"out": out | {"kernel": out["kernel"].reshape(model.n_head, -1, width)}}
+        for part, role in enumerate(("query", "key", "value")):
+            params[role] = {key: heads(x, part) for key, x in qkv.items()}
+        return params
+
+    embedding, head = weights.embedding_and_head("wte.weight", (model.vocab_size, width), tied=True)
+    if not np.array_equal(embedding, head):
+        raise ValueError("This example needs lm_head.weight to equal wte.weight, and it doesn't.")
+    params: dict[str, Any] = {
+        "wte": {"embedding": embedding},
+        "wpe": {"embedding": weights.get("wpe.weight", model.n_positions, width)},
+        "ln_f": norm("ln_f"),
+    }
     for i in range(model.n_layer):
-        qkv, out = layer(f"h.{i}.attn.c_attn"), layer(f"h.{i}.attn.c_proj")
-        params[f"attn{i}"] = {
-            name: {key: heads(x, part) for key, x in qkv.items()}
-            for part, name in enumerate(("query", "key", "value"))
-        } | {"out": out | {"kernel": out["kernel"].reshape(model.n_head, -1, model.n_embd)}}
-        params |= {f"{name}{i}": layer(f"h.{i}.{name}", "scale") for name in ("ln_1", "ln_2")}
-        params |= {f"{name}{i}": layer(f"h.{i}.mlp.{name}") for name in ("c_fc", "c_proj")}
-    return model, jax.device_put(jax.tree.map(lambda x: x.astype(np.float32), params))
+        params[f"ln_1{i}"] = norm(f"h.{i}.ln_1")
+        params[f"attn{i}"] = attention(f"h.{i}.attn")
+        params[f"ln_2{i}"] = norm(f"h.{i}.ln_2")
+        params[f"c_fc{i}"] = dense(f"h.{i}.mlp.c_fc", width, model.n_inner)
+        params[f"c_proj{i}"] = dense(f"h.{i}.mlp.c_proj", model.n_inner, width)
+    return jax.device_put(params)
 
 
-def load(name: str) -> tuple[GPT2, Any, Any]:
-    """The model, parameters and tokenizer in the folder `name`, or else on the Hugging Face hub."""
-    folder, weights, tokenizer = serving.load(name)
-    return *convert(json.loads((folder / "config.json").read_bytes()), weights), tokenizer
+def load(name: str) -> tuple[GPT2, Any, Callable[[str], list[int]], Callable[[list[int]], str]]:
+    """The model, its parameters, and functions from text to tokens and back."""
+    folder = ModelFolder(name)
+    model = describe(folder.config("gpt2"), folder.stop_tokens())
+    tokenizer = folder.tokenizer()
+    params = parameters(model, Weights(folder.tensors(), "transformer."))
+    decode = functools.partial(tokenizer.decode, skip_special_tokens=True)
+    return model, params, tokenizer.encode, decode
 
 
 def main() -> None:
@@ -114,14 +145,14 @@ def main() -> None:
     parser.add_argument("--capacity", type=int, default=256, help="the most tokens in a slot")
     options = parser.parse_args()
     try:
-        model, params, tokenizer = load(options.model)
+        model, params, encode, decode = load(options.model)
         cache = model.empty_cache(options.slots, options.capacity)
-        requests = [(tokenizer.encode(text).ids, options.tokens) for text in options.prompts]
+        requests = [(encode(text), options.tokens) for text in options.prompts]
         start, count = time.perf_counter(), 0
         for r in serving.serve(model, params, cache, requests):
             count += 1
             if r.done:
-                print(f"[{options.prompts[r.number]}]{tokenizer.decode(r.generated).rstrip()}\n")
+                print(f"[{options.prompts[r.number]}]{decode(r.generated).rstrip()}\n")
     except ImportError as error:
         parser.error(f"{error}. In the clone, run: pip install -e '.[gpt2]'")
     except (OSError, ValueError) as error:

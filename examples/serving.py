@@ -8,7 +8,6 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,7 +18,7 @@ import stateops as so
 
 class Model(Protocol):
     vocab_size: int
-    eos_token_id: int
+    stop_tokens: tuple[int, ...]
 
     def step(
         self, cache: so.PagedKVCache, params: Any, tokens: Any, n: Any, last: Any
@@ -82,8 +81,10 @@ def serve(
     It consumes the empty `cache`, whose slot 0 keeps the shared beginning. A request waits until
     there is a slot for it, and pages for all that it may generate.
     """
-    if min(cache.slots - 1, chunk) < 1:
-        raise ValueError(f"It needs 1 or more slots, and chunk is {chunk}, which must be too.")
+    if cache.slots < 2:
+        raise ValueError(f"There must be a slot for requests; got {cache.slots - 1}.")
+    if chunk < 1:
+        raise ValueError(f"chunk must be 1 or more; got {chunk}.")
     queue = collections.deque(Request(i, list(p), limit) for i, (p, limit) in enumerate(requests))
     shared = Request(-1, common_start([r.prompt[:-1] for r in queue]), 0)
     size, spare = cache.page_size, int(cache.free_pages) - -(-len(shared.prompt) // cache.page_size)
@@ -99,7 +100,7 @@ def serve(
         if pages(r) > spare:
             raise ValueError(f"{asks}, so the cache needs {pages(r) - spare} more pages.")
         if not all(0 <= token < model.vocab_size for token in r.prompt):
-            raise IndexError(f"Request {r.number} has a token outside 0 to {model.vocab_size - 1}.")
+            raise ValueError(f"Request {r.number} has a token outside 0 to {model.vocab_size - 1}.")
     while shared.fed < len(shared.prompt):
         cache, _ = feed(cache, model, params, {0: shared}, chunk)
 
@@ -120,30 +121,5 @@ def serve(
             for slot, token in best.items():
                 if not (r := active[slot]).unfed:
                     r.generated.append(token)
-                    r.done = token == model.eos_token_id or len(r.generated) == r.limit
+                    r.done = token in model.stop_tokens or len(r.generated) == r.limit
                     yield r
-
-
-def load(name: str, *more: str) -> tuple[Path, dict[str, Any], Any]:
-    """The folder, weights and tokenizer of a model in the folder `name`, or else on the hub."""
-    from huggingface_hub import snapshot_download
-    from safetensors.flax import load_file
-    from tokenizers import Tokenizer
-
-    files = ["config.json", "model.safetensors", "tokenizer.json", *more]
-    folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=files))
-    if missing := [file for file in files if not (folder / file).is_file()]:
-        raise FileNotFoundError(f"{name} has no {' or '.join(missing)}.")
-    weights = {k: np.asarray(x, np.float32) for k, x in load_file(folder / files[1]).items()}
-    tokenizer = Tokenizer.from_file(str(folder / files[2]))
-    # From version 1 of tokenizers, only a compiled one encodes.
-    return folder, weights, tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-
-
-def require(config: dict[str, Any], **assumed: Any) -> None:
-    """Refuses a configuration with an option that the model has no switch for."""
-    for name, value in assumed.items():
-        if config.get(name, value) != value:
-            raise ValueError(
-                f"This example needs {name}={value!r}; the model has {config[name]!r}."
-            )

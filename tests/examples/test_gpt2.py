@@ -5,13 +5,15 @@ import numpy as np
 import pytest
 import serving
 from helpers import ROOT
+from model_folder import Weights
 
 import stateops as so
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 CONFIG = {"vocab_size": 24, "n_positions": 20, "n_embd": 16, "n_head": 2, "n_layer": 2}
-CONFIG |= {"layer_norm_epsilon": 1e-5, "eos_token_id": 1}
+CONFIG |= {"layer_norm_epsilon": 1e-5, "n_inner": None}
+STOP = 1
 
 
 def random_weights():
@@ -25,6 +27,11 @@ def random_weights():
         weights[f"{name}.weight"] = rng.normal(size=shape) * (0.4 if "c_" in name else 1)
         weights[f"{name}.bias"] = rng.normal(size=shape[-1]) * 0.1
     return weights
+
+
+def converted(weights):
+    model = gpt2.describe(CONFIG, (STOP,))
+    return model, gpt2.parameters(model, Weights(weights, "transformer."))
 
 
 def uncached_logits(w, tokens):
@@ -50,7 +57,7 @@ def uncached_logits(w, tokens):
 
 def greedy(weights, prompt, limit):
     tokens = []
-    while len(tokens) < limit and CONFIG["eos_token_id"] not in tokens:
+    while len(tokens) < limit and STOP not in tokens:
         tokens.append(uncached_logits(weights, prompt + tokens).argmax())
     return tokens
 
@@ -64,11 +71,11 @@ def served(model, params, requests, slots=3, capacity=20, pages=None, chunk=8):
 @pytest.mark.slow
 def test_continuous_batching_gives_the_tokens_of_an_uncached_pass(compiles):
     weights, rng = random_weights(), np.random.default_rng(1)
-    model, params = gpt2.convert(CONFIG, weights)
+    model, params = converted(weights)
     sizes = [(1, 20), (20, 1), (4, 3), (5, 9), (13, 8), (2, 2), (9, 12), (8, 6), (3, 15), (17, 4)]
     requests = [(rng.integers(0, 24, size).tolist(), limit) for size, limit in sizes]
     expected = [greedy(weights, *request) for request in requests]
-    assert 0 < sum(tokens[-1] == CONFIG["eos_token_id"] for tokens in expected) < 6
+    assert 0 < sum(tokens[-1] == STOP for tokens in expected) < 6
 
     tokens, finished = served(model, params, requests, pages=4)  # so that some requests wait
     assert tokens == expected
@@ -81,26 +88,26 @@ def test_continuous_batching_gives_the_tokens_of_an_uncached_pass(compiles):
 
 
 def test_bad_requests_and_models_are_refused():
-    model, params = gpt2.convert(CONFIG, random_weights())
+    model, params = converted(random_weights())
     for request in (([], 1), ([1], 0), ([1] * 5, 5)):
         with pytest.raises(ValueError, match=r"Request 1 has .* at most 9"):
             served(model, params, [([1], 1), request], capacity=8)
     with pytest.raises(ValueError, match="needs 1 more pages"):
         served(model, params, [([1], 17)], pages=1)
-    with pytest.raises(IndexError, match="outside 0 to 23"):
+    with pytest.raises(ValueError, match="outside 0 to 23"):
         served(model, params, [([24], 1)])
     with pytest.raises(ValueError, match="from 1 to 20"):
         model.empty_cache(1, capacity=21)
     with pytest.raises(ValueError, match="activation_function='gelu_new'"):
-        gpt2.convert(CONFIG | {"activation_function": "relu"}, {})
+        gpt2.describe(CONFIG | {"activation_function": "relu"}, ())
 
 
 @pytest.mark.download
 def test_distilgpt2_gives_the_greedy_tokens_of_transformers():
     fixture = json.loads((ROOT / "tests/fixtures/gpt2.json").read_text())
-    model, params, tokenizer = gpt2.load(fixture["model"])
+    model, params, encode, _ = gpt2.load(fixture["model"])
     cases = fixture["cases"]
-    requests = [(tokenizer.encode(case["text"]).ids, case["limit"]) for case in cases]
+    requests = [(encode(case["text"]), case["limit"]) for case in cases]
     assert [prompt for prompt, _ in requests] == [case["prompt"] for case in cases]
     assert served(model, params, requests, 4, 128, chunk=16)[0] == [x["tokens"] for x in cases]
     n = np.ones(5, np.int32)
