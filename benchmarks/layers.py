@@ -1,7 +1,7 @@
-"""The Flax layers and the NNX step, beside stock Flax."""
+"""The Flax layers and the NNX step, beside stock Flax and the best that plain JAX can do."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import flax.linen as nn
@@ -16,6 +16,8 @@ import stateops.linen
 SLOTS, CAPACITY, HEADS, HEAD_DIM = 8, 2048, 8, 64
 OURS = stateops.linen.CachedAttention(HEADS, decode=True, capacity=CAPACITY)
 STOCK = nn.MultiHeadDotProductAttention(HEADS, decode=True)
+
+Cache = tuple[jax.Array, ...]  # the keys and the values, `[slots, heads, rows, head_dim]`
 
 
 def _normal(seed: int, *shape: int) -> jax.Array:
@@ -35,6 +37,38 @@ def _stock_token(state: Any, params: Any, x: jax.Array) -> tuple[Any, jax.Array]
     return state, y
 
 
+def _by_hand(length: int) -> Callable[..., tuple[Cache, jax.Array]]:
+    """The layer in plain JAX on a head-major cache, for tokens that follow the first `length`."""
+
+    def step(cache: Cache, variables: Any, x: jax.Array) -> tuple[Cache, jax.Array]:
+        params = variables["params"]
+
+        def project(name: str) -> jax.Array:
+            y = jnp.einsum("ste,ehd->shtd", x, params[name]["kernel"])
+            return y + params[name]["bias"][:, None]
+
+        q, k, v = project("query"), project("key"), project("value")
+        cache = tuple(
+            jax.lax.dynamic_update_slice_in_dim(old, new, length, 2)
+            for old, new in zip(cache, (k, v), strict=True)
+        )
+        if length:  # a prompt needs no rows but its own
+            k, v = cache
+        visible = jnp.arange(k.shape[2]) <= length + jnp.arange(x.shape[1])[:, None]
+        scores = jnp.einsum("shtd,shrd->shtr", q * HEAD_DIM**-0.5, k)
+        weights = jax.nn.softmax(jnp.where(visible, scores, -np.inf))
+        y = jnp.einsum("shtr,shrd->shtd", weights, v)
+        return cache, jnp.einsum("shtd,hde->ste", y, params["out"]["kernel"]) + params["out"][
+            "bias"
+        ]
+
+    return jax.jit(step, donate_argnums=0)
+
+
+def _head_major(stock: Any) -> Cache:
+    return tuple(stock["cache"][name].swapaxes(1, 2) for name in ("cached_key", "cached_value"))
+
+
 def _rewind(state: Any, length: int) -> Any:
     """Takes back what follows the first `length` tokens, so that every timed call is the same."""
     if "kv" in state["cache"]:
@@ -46,7 +80,8 @@ def _race(steps: dict[str, Any], states: dict[str, Any], *args: Any) -> dict[str
     outputs = {}
     for name, step in steps.items():
         states[name], outputs[name] = step(states[name], *args)
-    np.testing.assert_allclose(*outputs.values(), atol=1e-4, equal_nan=False)
+    for output in outputs.values():
+        np.testing.assert_allclose(output, outputs["stock"], atol=1e-4, equal_nan=False)
     return race(
         {
             name: Threaded(lambda last, step=step: step(last[0], *args), (states[name], None))
@@ -67,17 +102,14 @@ def prefill() -> Iterator[Row]:
         state, y = jax.lax.scan(lambda s, t: _stock_token(s, params, t), _rewind(state, 0), tokens)
         return state, y[:, :, 0].swapaxes(0, 1)
 
-    steps = {"ours": _ours(0), "stock": jax.jit(stock, donate_argnums=0)}
+    steps = {"ours": _ours(0), "stock": jax.jit(stock, donate_argnums=0), "by hand": _by_hand(0)}
     for slots, capacity in ((1, CAPACITY), (SLOTS, 256)):
-        params, *states = _start(slots, capacity)
-        x = _normal(0, slots, 256, HEADS * HEAD_DIM)
-        times = _race(steps, dict(zip(steps, states, strict=True)), params, x)
-        yield Row(
-            f"prefill of 256 tokens, {slots} x {capacity} rows: stock Flax / ours",
-            times["stock"] / times["ours"],
-            at_least=10,
-            detail=show(times),
-        )
+        params, ours, flax = _start(slots, capacity)
+        states = {"ours": ours, "stock": flax, "by hand": _head_major(flax)}
+        times = _race(steps, states, params, _normal(0, slots, 256, HEADS * HEAD_DIM))
+        label = f"prefill of 256 tokens, {slots} x {capacity} rows"
+        yield Row(f"{label}: by hand / ours", times["by hand"] / times["ours"], detail=show(times))
+        yield Row(f"{label}: stock Flax / ours", times["stock"] / times["ours"], at_least=10)
 
 
 def decode() -> Iterator[Row]:
@@ -92,15 +124,16 @@ def decode() -> Iterator[Row]:
         "stock": jax.jit(
             lambda s, *args: _stock_token(_rewind(s, length), *args), donate_argnums=0
         ),
+        "by hand": _by_hand(length),
     }
-    states = {"ours": ours, "stock": stock}
+    states = {"ours": ours, "stock": stock, "by hand": _head_major(stock)}
     temporary = {
         name: step.lower(states[name], params, x).compile().memory_analysis().temp_size_in_bytes
         for name, step in steps.items()
     }
     times = _race(steps, states, params, x)
-    ratio = times["stock"] / times["ours"]
-    yield Row("decode step: stock Flax / ours", ratio, at_least=4, detail=show(times))
+    yield Row("decode step: by hand / ours", times["by hand"] / times["ours"], detail=show(times))
+    yield Row("decode step: stock Flax / ours", times["stock"] / times["ours"], at_least=4)
     detail = ", ".join(f"{name} {size / 2**20:.1f} MiB" for name, size in temporary.items())
     yield Row(
         "decode step: temporaries / the keys", temporary["ours"] / nbytes, 0.25, detail=detail

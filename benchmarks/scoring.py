@@ -9,8 +9,6 @@ from third_party.held_out import HELD_OUT
 import stateops as so
 
 LABELLED_BYTES = 256 << 10  # the labels say nothing of smaller leaves
-# XLA copies these optimisers' moments, which it rewrites whole anyway. Only `strict` fails that.
-STRICT = ("optax_lion", "optax_multi_steps")
 
 
 def mistake(case: Case, report: so.Report) -> str | None:
@@ -35,23 +33,17 @@ def mistake(case: Case, report: so.Report) -> str | None:
     return None
 
 
-def report_on(case: Case) -> so.Report:
-    """`explain` on the step as its authors would compile it."""
-    built = case.build(1)
-    return so.explain(strict=case.name in STRICT)(built.step, *built.args)
-
-
 def main() -> None:
-    """Prints the score on the suite, and then on the held-out steps."""
+    """Prints the score of the default options on the suite, and then on the held-out steps."""
     for title, cases in {"suite": CASES, "held out": HELD_OUT}.items():
         right, ratios = 0, []
         for case in cases:
-            built, explain = case.build(1), so.explain(strict=case.name in STRICT)
+            built = case.build(1)
             start = time.perf_counter()
             try:
-                wrong = mistake(case, explain(built.step, *built.args))
+                wrong = mistake(case, so.explain(built.step, *built.args))
                 first = time.perf_counter()
-                explain(built.step, *built.args)  # JAX has kept the program, so this is analysis
+                so.explain(built.step, *built.args)  # JAX has kept the program: only analysis
                 analysis = time.perf_counter() - first
                 ratios.append(analysis / (first - start - analysis))
             except (TypeError, ValueError) as error:

@@ -24,6 +24,12 @@ from stateops._dispatch.target import Target  # noqa: E402
 from stateops._native import library  # noqa: E402
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--optimised", action="store_true", help="compile every test as a user's program is"
+    )
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Marks all but a seeded sample of each sweep's cases as slow."""
@@ -111,8 +117,11 @@ def compiles():
 
 
 @pytest.fixture
-def quick_compiles():
-    """Skips LLVM's optimisations, which take most of a small test's time. The HLO is the same."""
-    jax.config.update("jax_disable_most_optimizations", True)
+def quick_compiles(request):
+    """Skips LLVM's optimisations, which take most of a small test's time, unless `--optimised`.
+
+    The HLO is the same, but a multiply is never fused with an add, and no sum is vectorised.
+    """
+    jax.config.update("jax_disable_most_optimizations", not request.config.getoption("optimised"))
     yield
     jax.config.update("jax_disable_most_optimizations", False)

@@ -196,8 +196,9 @@ def test_unchecked_indices_hides_only_its_own_indices():
 
 def test_in_place_rewrites_what_is_hidden_from_checkify():
     def sgd(table, ids):
-        return table - 0.1 * jax.grad(lambda table: so.at(table)[ids].get().sum())(table)
+        read = unchecked_indices(lambda table: jnp.tanh(table[ids]).sum())
+        return table - 0.1 * jax.grad(read)(table)
 
     args = jax.ShapeDtypeStruct((4096, 64), "float32"), np.arange(4)
     assert not so.explain(sgd, *args).ok
-    so.assert_in_place(jax.jit(so.in_place(sgd), donate_argnums=0), *args)
+    so.assert_in_place(so.in_place(sgd), *args)
