@@ -22,6 +22,7 @@ from stateops._ops.tensor_remap import tensor_remap
 from stateops._ops.variables import assign_variable, read_variable
 from stateops._rewrite.api import in_place
 from stateops._steps.jit import jit
+from stateops._steps.recover import recover
 from stateops._steps.store import Store
 
 __version__ = "0.1.0"
@@ -47,6 +48,7 @@ __all__ = [
     "pack",
     "packed_map",
     "read_variable",
+    "recover",
     "segment_ids",
     "segment_positions",
     "sequence_slice",

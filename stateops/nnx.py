@@ -46,7 +46,8 @@ def as_step(fun: Any = None, /, **options: Any) -> Any:
     `state` is a module or a tuple of them, such as `(model, optimizer)`. A call donates the arrays
     of their Variables, puts the new ones in the same Variables, and returns the same modules.
     Shared Variables stay shared, and attributes set on the modules between calls are seen. Unlike
-    under `nnx.jit`, `fun` may change nothing in them but the values of Variables.
+    under `nnx.jit`, `fun` may change nothing in them but the values of Variables. An array that
+    you still hold, as in an `nnx.clone`, is copied first and stays valid.
 
     Args:
         fun: The function. Leave it out to get a decorator.

@@ -15,7 +15,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import tensorstore
-from children import resume
+from children import resume, resume_parallel
 from children.resume import manager_for, restore
 from fixtures import format1, format2
 from flax import serialization
@@ -237,6 +237,19 @@ def test_a_run_that_is_killed_twice_ends_with_the_same_bits(tmp_path):
     resumed_at, state = resume.train(tmp_path)
     assert resumed_at == 4
     assert_same(state, run(resume.STEPS))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("explicit", [False, True])
+def test_a_data_parallel_run_resumes_in_a_new_process(explicit, tmp_path):
+    children.run(["resume_parallel.py", tmp_path / "resumed", 2, explicit])
+    for name in resume_parallel.RUNS:
+        expected, _ = resume_parallel.train(name, tmp_path / "whole", 4, explicit)
+        state, batches = resume_parallel.train(name, tmp_path / "resumed", 4, explicit)
+        assert set(batches) == {2, 3}
+        for actual, wanted in zip(*map(jax.tree.leaves, (state, expected)), strict=True):
+            assert_bits(data(actual), data(wanted))
+            assert actual.sharding.num_devices == 4
 
 
 def test_steps_may_donate_the_state_while_it_is_being_saved(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 A `Rule` is written once, for NumPy and `jax.numpy` alike, and serves all three kinds of check.
 """
 
+import contextvars
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -83,8 +84,22 @@ def check_under_checkify(rule: Callable[..., None], *arrays: Array) -> Sequence[
     return _checkify_p.bind(*arrays, rule=rule)
 
 
+@dataclasses.dataclass
+class HostFailures:
+    """Collects what the host checks of one program find, so that it can run to its end."""
+
+    possible: bool = False  # whether the program has such a check
+    messages: list[str] = dataclasses.field(default_factory=list)
+
+
+# Set while a program is lowered by a caller that will wait for it, and raise afterwards.
+collecting: contextvars.ContextVar[HostFailures | None] = contextvars.ContextVar(
+    "collecting", default=None
+)
+
+
 def check_on_host(rule: Rule, *vectors: Array) -> Array:
-    """Returns False, after a host callback has checked `vectors` and raised if they are bad.
+    """Whether `vectors` are bad, by a host callback. Unless `collecting` is set, it then raises.
 
     Every device checks all the vectors: if only some raised, the rest would wait for them forever.
     """
@@ -114,10 +129,20 @@ def _lower_host(ctx: mlir.LoweringRuleContext, *operands: Any, rule: Rule) -> An
         devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
         mesh = AbstractMesh((devices,), ("devices",))
 
+    failures = collecting.get()
+    if failures is not None:
+        failures.possible = True
+
     def on_host(*indices: Array) -> np.ndarray:
         vectors = np.broadcast_arrays(*indices)
-        for element in np.ndindex(vectors[0].shape[:-1]):
-            rule(*(x[element] for x in vectors))
+        try:
+            for element in np.ndindex(vectors[0].shape[:-1]):
+                rule(*(x[element] for x in vectors))
+        except IndexError as error:
+            if failures is None:
+                raise
+            failures.messages.append(str(error))
+            return np.array(True)
         return np.array(False)
 
     def on_device(*indices: Array) -> list[Array]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import importlib
 import traceback
 import warnings
@@ -321,3 +322,99 @@ def skip_index_checks(primitive: Primitive) -> None:
         return checkify.checkify_jaxpr(*context, call_jaxpr, enabled, error, *operands)
 
     checkify.error_checks[primitive] = rule
+
+
+def cached_only(jitted: Callable[..., Any]) -> Callable[..., Any]:
+    """`jitted` for the calls that JAX dispatches from C++. For any other it just returns `None`."""
+
+    def miss(*args: object, **kwargs: object) -> tuple[None, None, bool]:
+        return None, None, True  # no result, nothing to cache, and forget the attempt
+
+    kind: Any = type(jitted)
+    twin = kind.__new__(kind)
+    twin.__setstate__(kind.__getstate__(jitted) | {"cache_miss": miss})  # it shares the cache
+    return twin
+
+
+def is_concrete_key(x: object) -> bool:
+    """Whether `x` is an array of PRNG keys that isn't traced."""
+    return type(x) is _private("random.prng").PRNGKeyArray
+
+
+def key_data(key: Any) -> jax.Array:
+    """`jax.random.key_data` of a concrete key, in a hundredth of the time."""
+    return key._base_array
+
+
+def wrap_key_data(data: jax.Array, dtype: Any) -> jax.Array:
+    """The key of this dtype. For concrete data it is several times quicker than JAX's function."""
+    if isinstance(data, jax.core.Tracer):
+        return jax.random.wrap_key_data(data, impl=dtype._impl)
+    return _private("random.prng").PRNGKeyArray(dtype._impl, data)
+
+
+def current_trace() -> jax.core.Trace:
+    """The trace that a primitive would be bound on now."""
+    return _private("core").trace_ctx.trace
+
+
+def belongs_to(x: object, trace: jax.core.Trace) -> bool:
+    """Whether `x` is a tracer of `trace`."""
+    return issubclass(type(x), jax.core.Tracer) and x._trace is trace  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def passing_for(outer: Any, inner: Any) -> Iterator[None]:
+    """Makes `inner` the current trace, with the `get_opaque_trace_state` of `outer`.
+
+    Flax NNX compares those states to refuse a write to an object from another trace.
+    """
+    own, inner._weakref = inner._weakref, outer._weakref
+    try:
+        with _extend_core.set_current_trace(inner):
+            yield
+    finally:
+        inner._weakref = own
+
+
+def set_debug_info(fun: Callable[..., Any], info: Any) -> None:
+    """Has JAX's errors describe the function `fun`, which takes no arguments, by `info`."""
+    vars(fun)["__fun_debug_info__"] = info._replace(arg_names=())
+
+
+@functools.cache
+def dispatch_key() -> Any:
+    """A thread-local setting that keys `jit`'s C++ cache, but not its traces."""
+    return _private("config").config_ext.Config("stateops", None, include_in_jit_key=True)
+
+
+def thread_state() -> Callable[[], None]:
+    """Reads what JAX keeps for this thread, and returns a function that gives it to another.
+
+    Ordered effects that the other thread dispatches then stay in sequence with this one's.
+    """
+    settings = _thread_settings()
+    kind = _private("config").config_ext.Config
+    values = list(map(kind.get_local, settings))
+    shared = _private("dispatch").runtime_tokens, _private("mesh").thread_resources
+    attributes = [dict(vars(local)) for local in shared]
+
+    def adopt() -> None:
+        list(map(kind.set_local, settings, values))  # a loop in Python would take twice as long
+        for local, own in zip(shared, attributes, strict=True):
+            vars(local).update(own)
+
+    return adopt
+
+
+@functools.cache
+def _thread_settings() -> list[Any]:
+    modules = map(_private, ("config", "core", "layout", "mesh"))
+    kind = _private("config").config_ext.Config
+    found = {id(x): x for module in modules for x in vars(module).values() if isinstance(x, kind)}
+    return [*found.values(), dispatch_key()]
+
+
+@functools.cache
+def _private(module: str) -> Any:
+    return importlib.import_module(f"jax._src.{module}")

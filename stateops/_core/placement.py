@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
 from stateops._core import bits
 from stateops._core.arrays import is_key
-from stateops._core.tracing import detached, is_eager
+from stateops._core.tracing import concrete_mesh, detached, is_eager
 
 
 @jax.tree_util.register_static
@@ -139,7 +139,7 @@ def _on_axes(sharding: NamedSharding, axes: tuple[Any, ...]) -> NamedSharding:
 
 def named(spec: PartitionSpec, x: Any, name: str) -> NamedSharding:
     """Puts `spec` on the current mesh or, where none is set, on the mesh of `x`."""
-    mesh: Any = jax.sharding.get_mesh() if is_eager() else jax.sharding.get_abstract_mesh()
+    mesh: Any = concrete_mesh() if is_eager() else jax.sharding.get_abstract_mesh()
     if mesh.empty:
         own = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else x.sharding
         mesh = getattr(own, "mesh", mesh)

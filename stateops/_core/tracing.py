@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import Array, lax
 from jax.extend.core import get_opaque_trace_state
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, Mesh
 
 with jax.core.eval_context():
     _EAGER = get_opaque_trace_state()
@@ -23,6 +23,18 @@ def detached() -> Iterator[None]:
     """Runs operations at once and on their operands' own devices, whatever trace or mesh is set."""
     with jax.core.eval_context(), jax.set_mesh(None):
         yield
+
+
+def concrete_mesh() -> Mesh:
+    """`jax.sharding.get_mesh()`, which itself refuses eager code whose programs are intercepted."""
+    with jax.core.eval_context():
+        return jax.sharding.get_mesh()
+
+
+def using_mesh(mesh: Mesh) -> contextlib.AbstractContextManager[None]:
+    """`jax.set_mesh(mesh)`, which itself refuses eager code whose programs are intercepted."""
+    with jax.core.eval_context():
+        return jax.set_mesh(mesh)
 
 
 @contextlib.contextmanager

@@ -4,17 +4,18 @@ import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from types import SimpleNamespace
 from typing import Any, Literal
 
 import jax
 from jax.tree_util import KeyPath, keystr
 
-from stateops._core import boxes, compat
+from stateops._core import compat
 from stateops._core.arrays import LARGE_BYTES, nbytes
 from stateops._core.types import PyTree
-from stateops._steps import pairing, tracing
+from stateops._steps import body, pairing
+from stateops._steps.account import boxes, nnx_objects
 from stateops._steps.arguments import Args, Kwargs, argument_name, name_of, positional_names
 from stateops._steps.executor import Executor
 from stateops._steps.protocol import Call, is_step
@@ -136,11 +137,11 @@ def _jax_step(step: Any, args: Args, kwargs: Kwargs) -> LoweredCall:
 
 def _stateops_step(call: Call, declared: bool) -> LoweredCall:
     executor = call.executor
-    prepared, traced = executor.trace(call.args, call.kwargs)
+    (program, _, args, _), traced = executor.trace(call.args, call.kwargs)
     inputs, (kept, (recipe, added), rest) = _ports(lowered := traced.lower())
     flat = kept, (dataclasses.replace(recipe, boxed=False), added), rest
-    states, _, _ = tracing.unflatten(prepared.program.tree, flat)
-    arguments = _arguments(executor.fun, executor.arguments.static, len(prepared.args), inputs)
+    states = body.unflatten(program.tree, flat).states
+    arguments = _arguments(executor.fun, executor.arguments.static, len(args), inputs)
     returned = dict(zip(executor.arguments.state, states, strict=True))
     for argument in arguments:
         if argument.position in returned:
@@ -157,9 +158,10 @@ def _plain_step(
     def outline(args: Args, kwargs: Kwargs) -> PyTree:
         before = jax.tree.map(lambda x: None if isinstance(x, jax.Ref) else x, args)
         args, kwargs = boxes.unbox_statics((args, kwargs))
-        return before, boxes.box_statics(fun(*args, **kwargs))
+        return before, boxes.box_statics(fun(*args, **kwargs), "result")
 
-    types, result = jax.eval_shape(outline, *boxes.box_statics((args, kwargs)))
+    boxed = boxes.box_statics(args, "args"), boxes.box_statics(kwargs, "kwargs")
+    types, result = jax.eval_shape(outline, *boxed)
     places = pairing.infer_states([() if i in inputs else x for i, x in enumerate(types)], result)
     if not places:
         # It may still have a `Ref` or a loop carry to judge, or a state that changes shape.
@@ -196,7 +198,7 @@ def _nnx_step(step: Any, args: Args, kwargs: Kwargs) -> LoweredCall:
         i, keys = argument.position, list(pairing.leaves_by_path(argument.ports))
         where = argument.name if i is None else i
         given = kwargs[argument.name] if i is None else args[i]
-        if len(labels := list(_variable_paths(given, seen))) == len(keys):
+        if len(labels := list(boxes.array_names(given, seen))) == len(keys):
             argument.labels = dict(zip(keys, labels, strict=True))
         if len(outputs) == 3:
             returned = pairing.leaves_by_path(outputs[i is None][where])
@@ -210,17 +212,7 @@ def _nnx_step(step: Any, args: Args, kwargs: Kwargs) -> LoweredCall:
                 for inner, port in jax.tree.leaves_with_path(variable)
             )
             argument.keeps_the_rest = bool(returned)
-        if any(map(boxes.is_variable, jax.tree.leaves(given, boxes.is_variable))):
+        if nnx_objects.has_objects(given):
             argument.returned = returned
     result = outputs[2 if len(outputs) == 3 else 0]
     return LoweredCall(name_of(step), "nnx.jit", traced, lowered, arguments, result)
-
-
-def _variable_paths(tree: PyTree, seen: set[int]) -> Iterator[str]:
-    """The path of each array in NNX modules. A shared Variable counts once."""
-    for path, x in jax.tree.leaves_with_path(tree, is_leaf=boxes.is_variable):
-        if not boxes.is_variable(x):
-            yield keystr(path)
-        elif id(x) not in seen:
-            seen.add(id(x))
-            yield from (keystr((*path, *inner[1:])) for inner, _ in jax.tree.leaves_with_path(x))

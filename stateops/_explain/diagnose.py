@@ -11,7 +11,7 @@ from stateops._explain.causes import Cause
 from stateops._explain.flow import WRITES, Value
 from stateops._explain.follow import Tracker
 from stateops._explain.slots import Slot
-from stateops._steps.executor import blocking_setting
+from stateops._steps.donation import blocking_setting
 
 _STAGING = {"parameter", "bitcast", "join", "copy", "slice", *WRITES}
 

@@ -15,7 +15,7 @@ from stateops._explain.hlo import Module
 from stateops._explain.slots import Slot, slots_of
 from stateops._explain.source_lines import source_line
 from stateops._explain.temporaries import find_temporaries
-from stateops._steps.executor import blocking_setting
+from stateops._steps.donation import blocking_setting
 
 
 class Findings(NamedTuple):

@@ -4,18 +4,24 @@
 compares their attributes with a copy, in loops that run in C.
 """
 
-import collections
-import copy
 import dataclasses
+import itertools
 import operator
+from collections.abc import Iterable
 from typing import Any, Self
 
 import jax
-import numpy as np
 
-from stateops._core import boxes
+from stateops._core import compat
 from stateops._core.tracing import is_eager
+from stateops._core.trees import is_leaf
+from stateops._core.types import PyTree
 from stateops._flax.import_nnx import nnx
+from stateops._steps import sparing
+from stateops._steps.account.survey import Outline, Survey, differences, key_text
+from stateops._steps.donation import Landing
+from stateops._steps.interrupts import drain
+from stateops._steps.packed import Packed
 
 # Flax's accessors cost microseconds for each Variable, so use the slots, as `nnx.jit_partial` does.
 _get_value = operator.attrgetter("_raw_value")
@@ -28,8 +34,7 @@ class Layout:
     """All that a trace depends on but the arrays."""
 
     graphdef: Any
-    # What mutable containers hold. `graphdef` has a static list only by reference.
-    contents: list[Any]
+    outline: Outline  # `graphdef` has a static list or a configuration only by reference
     names: tuple[str, ...]  # of the Variables
     is_variable: tuple[bool, ...]  # for each leaf of the graph; the others are bare arrays
 
@@ -39,7 +44,7 @@ class Layout:
     def __eq__(self, other: Any) -> bool:
         return self is other or (isinstance(other, Layout) and vars(self) == vars(other))
 
-    def merge(self, values: Any, constants: Any) -> Any:
+    def merge(self, values: Iterable[PyTree], constants: Iterable[object]) -> Any:
         """New modules, whose Variables hold `values` and whose bare arrays are `constants`."""
         sources = iter(constants), iter(values)
         return nnx.merge(self.graphdef, [next(sources[kind]) for kind in self.is_variable])
@@ -51,13 +56,16 @@ class Values:
     """The value of each Variable, once, as a pytree whose paths are those in the modules."""
 
     layout: Layout
-    values: Any
+    values: list[PyTree]
 
     def tree_flatten(self) -> tuple[Any, Layout]:
         return self.values, self.layout
 
     def tree_flatten_with_keys(self) -> tuple[Any, Layout]:
         return list(zip(self.layout.names, self.values, strict=True)), self.layout
+
+    def __stateops_objects__(self) -> PyTree:
+        return self.layout.merge(self.values, itertools.repeat(None))
 
     @classmethod
     def tree_unflatten(cls, layout: Layout, values: Any) -> Self:
@@ -69,7 +77,7 @@ class Graph:
 
     def __init__(self, root: Any) -> None:
         graphdef, flat = nnx.flatten(root, graph=True)
-        leaves = {"".join(map(_key, path)): leaf for path, leaf in flat}
+        leaves = {"".join(map(key_text, path)): leaf for path, leaf in flat}
         variables = {path: x for path, x in leaves.items() if isinstance(x, nnx.Variable)}
         for path, x in variables.items():
             if x.ref or x.hijax:
@@ -78,123 +86,78 @@ class Graph:
                     "donate. Convert the module with nnx.vars_as(module, ref=False, hijax=False)."
                 )
         self.variables = list(variables.values())
-        self.ids = frozenset(map(id, self.variables))
+        self.names = {id(x): f"state{path}" for path, x in variables.items()}
         self.constants = {path: x for path, x in leaves.items() if path not in variables}
-        survey = _Survey(root)
+        survey = Survey({"state": root}, values=False, plain=True)
         kinds = tuple(path in variables for path in leaves)
-        self.layout = Layout(graphdef, survey.contents, tuple(variables), kinds)
-        self._survey = survey
+        self.layout = Layout(graphdef, survey.outline, tuple(variables), kinds)
+        self._watch = survey.watch
         self._metadata = [dict(_get_metadata(x)) for x in self.variables]
 
     def is_current(self) -> bool:
         """Whether nothing has changed since, other than the values of the Variables."""
         try:
-            metadata = list(map(_get_metadata, self.variables))
-            return self._survey.holds() and metadata == self._metadata
-        except (LookupError, TypeError, ValueError):  # gone, or replaced by what can't be compared
+            return (
+                self._watch.holds() and list(map(_get_metadata, self.variables)) == self._metadata
+            )
+        except (TypeError, ValueError):  # replaced by what can't be compared
             return False
 
     def read(self) -> Values:
         """What the Variables hold now."""
         return Values(self.layout, list(map(_get_value, self.variables)))
 
+    def spare_held_arrays(self) -> None:
+        """Gives the Variables a copy of each array that someone else holds too."""
+        self._renew_containers(self.read().values)
+        if copies := sparing.copies_of_held(jax.tree.leaves(self.read().values)):
+            values = jax.tree.map(lambda x: copies.get(id(x), x), self.read().values)
+            drain(map(_set_value, self.variables, values))
+
+    def landing_from_c(self, values: Values) -> Landing | None:
+        """How to write new `values` from C. It takes Python to build a key or a container."""
+        kinds = set(map(type, values.values))
+        if len(kinds) != 1 or not _is_plain_array(values.values[0]):
+            return None
+        results: list[Packed] = []
+        leaves = itertools.chain.from_iterable(map(operator.itemgetter(0), results))
+        then = map(_set_value, self.variables, leaves)
+        return Landing(results, then, extra_references=len(values.values))
+
+    def landing_in_python(self, values: Values) -> Landing | None:
+        """For a call on `values` that `write` will follow. `None` if they are out of date."""
+        if not all(map(operator.is_, map(_get_value, self.variables), values.values)):
+            return None
+        containers = self._renew_containers(values.values)
+        return Landing([], (), extra_references=len(values.values) - containers)
+
+    def _renew_containers(self, values: list[PyTree]) -> int:
+        """Gives new containers to the Variables and to `values`, their list. Returns how many.
+
+        If someone holds an old container, its arrays then have one more reference.
+        """
+        samples = dict(zip(map(type, values), values, strict=True))
+        kinds = {kind for kind, x in samples.items() if not is_leaf(x)}
+        at = [i for i, x in enumerate(values) if type(x) in kinds] if kinds else []
+        leaves, tree = jax.tree.flatten([values[i] for i in at])
+        for i, value in zip(at, jax.tree.unflatten(tree, leaves), strict=True):
+            values[i] = value
+            _set_value(self.variables[i], value)
+        return len(at)
+
     def write(self, new: Values) -> None:
         """Gives the Variables new values."""
-        # Equal to ours, and the very object that the step will compare ours with next time.
-        self.layout = new.layout
         # Under a transformation, let Flax refuse a Variable from outside it.
         setter = _set_value if is_eager() else nnx.Variable.set_raw_value
-        collections.deque(map(setter, self.variables, new.values), maxlen=0)
+        drain(map(setter, self.variables, new.values))
 
     def difference(self, later: "Graph") -> str | None:
         """The first path at which `later` differs in anything but the values of Variables."""
-        if self.layout == later.layout:
-            pairs = zip(self.constants.items(), later.constants.values(), strict=True)
-            return next((path for (path, old), new in pairs if old is not new), None)
-        old, new, missing = self._survey.outline, later._survey.outline, object()
-        return next((p for p in new | old if old.get(p, missing) != new.get(p, missing)), "")
+        if self.layout != later.layout:
+            return next(differences(self.layout.outline, later.layout.outline), "state")
+        pairs = zip(self.constants.items(), later.constants.values(), strict=True)
+        return next((f"state{path}" for (path, old), new in pairs if old is not new), None)
 
 
-def _key(key: Any) -> str:
-    return f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]"
-
-
-class _Survey:
-    """One walk over everything that can be reached from `root`.
-
-    Attributes:
-        contents: The static values in mutable containers.
-        outline: Something comparable for each path, with which to name a change.
-    """
-
-    def __init__(self, root: Any) -> None:
-        self.contents: list[Any] = []
-        self.outline: dict[str, Any] = {}
-        self._first: dict[int, str] = {}
-        # Each list, set, dict and `__dict__`, and a shallow copy of it.
-        self._live: list[Any] = []
-        self._copies: list[Any] = []
-        # Where an equal child isn't enough: `parent[key]` must be `child` itself.
-        self._parents: list[Any] = []
-        self._keys: list[Any] = []
-        self._children: list[Any] = []
-        self._visit(root, "", contained=False)
-
-    def holds(self) -> bool:
-        """Whether a new walk would find the same."""
-        children = map(operator.getitem, self._parents, self._keys)
-        return all(map(operator.is_, children, self._children)) and self._live == self._copies
-
-    def _visit(self, x: Any, path: str, contained: bool) -> bool:
-        """Records `x`, and returns whether any equal value could stand in for it."""
-        is_node = isinstance(x, nnx.Pytree | nnx.Variable)
-        if is_node and self._first.setdefault(id(x), path) != path:
-            self.outline[path] = "shared with", self._first[id(x)]
-        elif isinstance(x, nnx.Variable):
-            self.outline[path] = type(x), dict(_get_metadata(x))
-        elif isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
-            self.outline[path] = jax.Array
-        elif isinstance(x, set):
-            self.outline[path] = self._watch(x)
-            self.contents.append((path, self.outline[path]))
-        elif not is_node and (x is None or boxes.is_leaf(x)):
-            self.outline[path] = x
-            if contained:
-                self.contents.append((path, x))
-            return True
-        else:
-            self.outline[path] = type(x)
-            self._descend(x, path, not is_node and (contained or not isinstance(x, tuple)))
-        return False
-
-    def _descend(self, x: Any, path: str, contained: bool) -> None:
-        if isinstance(x, tuple):
-            for i, child in enumerate(x):
-                self._visit(child, path + _key(i), contained)
-            return
-        parent = x if isinstance(x, list | dict) else getattr(x, "__dict__", None) or _Slots(x)
-        children = self._watch(parent)
-        for key, child in children.items() if isinstance(children, dict) else enumerate(children):
-            is_flax_own = str(key).startswith("_pytree__")
-            if not is_flax_own and not self._visit(child, path + _key(key), contained):
-                self._parents.append(parent)
-                self._keys.append(key)
-                self._children.append(child)
-
-    def _watch(self, container: Any) -> Any:
-        self._live.append(container)
-        self._copies.append(container[:] if isinstance(container, _Slots) else copy.copy(container))
-        return self._copies[-1]
-
-
-class _Slots:
-    """A live list of the children of a pytree node that has no `__dict__`."""
-
-    def __init__(self, node: Any) -> None:
-        self._node = node
-
-    def __getitem__(self, index: Any) -> Any:
-        return list(jax.tree_util.flatten_one_level(self._node)[0])[index]
-
-    def __eq__(self, other: Any) -> bool:
-        return self[:] == other
+def _is_plain_array(x: object) -> bool:
+    return isinstance(x, jax.Array) and not compat.is_concrete_key(x)

@@ -2,18 +2,26 @@
 
 import functools
 import inspect
+import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
+
+from stateops._core.placement import placement_of
 from stateops._core.tracing import is_eager
+from stateops._core.types import PyTree
 from stateops._flax.graph import Graph, Values
 from stateops._flax.import_nnx import nnx
+from stateops._steps.account import writes
 from stateops._steps.arguments import Args, Kwargs, name_of
-from stateops._steps.executor import Executor, Outcome, flatten
+from stateops._steps.body import Outcome
+from stateops._steps.executor import Executor
+from stateops._steps.interrupts import reraise_signal_errors, uninterrupted
 from stateops._steps.jit import Stepping
-from stateops._steps.protocol import Call, run_atomically
-from stateops._steps.tracing import result_of
+from stateops._steps.preparation import default_sharding
+from stateops._steps.protocol import Call, run_atomically, run_objects_cached
 
 _CONSTANTS = "_module_arrays"  # the keyword that carries arrays which aren't in Variables
 
@@ -39,21 +47,22 @@ class ModuleStep(Stepping):
 
     def __call__(self, state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """Runs the step, and returns `state`, whose Variables have new values, and the output."""
-        bind = functools.partial(self.__stateops_call__, (state, *args), kwargs)
-        if is_eager():  # the modules are left with deleted arrays until the new ones are written
-            return result_of(*run_atomically(bind, lambda outcome: outcome))
-        executor, args, kwargs, finish = bind()
-        return result_of(*finish(executor.run(args, kwargs)))  # type: ignore[misc]
+        args, earlier = (state, *args), sys.exception()
+        try:
+            outcome = run_objects_cached(self, args, kwargs) or run_atomically(
+                functools.partial(self.__stateops_call__, args, kwargs)
+            )
+        except Exception as error:
+            reraise_signal_errors(error, earlier)
+            raise
+        return outcome.result()
 
-    def __stateops_call__(self, args: Args, kwargs: Kwargs) -> Call:
+    def __stateops_call__(self, args: Args, kwargs: Kwargs, consuming: bool = False) -> Call:
         state, args = args[0], args[1:]
         graph, executor, kwargs = self._prepare(state, args, kwargs)
-
-        def finish(outcome: Outcome) -> Outcome:
-            graph.write(outcome[0][0])
-            return (state,), *outcome[1:]
-
-        return Call(executor, (graph.read(), *args), kwargs, finish)
+        if consuming:
+            graph.spare_held_arrays()
+        return Call(executor, (graph.read(), *args), kwargs, _Modules(state, graph))
 
     def _transformed(self, transform: Callable[[Any], Any]) -> Any:
         return ModuleStep(transform(self._fun), self._options)
@@ -64,14 +73,7 @@ class ModuleStep(Stepping):
         graph, _ = self._graphs.get(key, (None, None))
         if graph is None or not graph.is_current():
             graph = self._survey(state, key)
-        ids = graph.ids
-        for x in flatten((*args, *kwargs.values()), lambda x: id(x) in ids)[0]:
-            if id(x) in ids:
-                name = graph.layout.names[list(map(id, graph.variables)).index(id(x))]
-                raise ValueError(
-                    f"The Variable state{name} is also in a later argument of step "
-                    f"{self.__name__}, which wouldn't see it change. Pass both in the state."
-                )
+        writes.refuse_shared(self.__name__, graph.names, (*args, *kwargs.values()), "a later")
         if len(modules) not in self._executors:
             pure = self._pure(len(modules))
             self._executors[len(modules)] = Executor(pure, (0,), ((0,),), self._options)
@@ -110,7 +112,7 @@ class ModuleStep(Stepping):
             after = Graph(state)
             if (path := before.difference(after)) is not None:
                 raise ValueError(
-                    f"Step {name} adds, removes or changes state{path}, but a step can change only "
+                    f"Step {name} adds, removes or changes {path}, but a step can change only "
                     "the values of Variables. Hold what changes in a Variable, and make other "
                     "changes, such as model.eval() or init_cache, between calls. Take what it "
                     "sows with nnx.capture, and return that."
@@ -120,6 +122,54 @@ class ModuleStep(Stepping):
         pure.__name__ = name
         pure.__signature__ = _step_signature(fun, count, name)  # type: ignore[attr-defined]
         return pure
+
+
+class _Modules(NamedTuple):
+    """The `LiveObjects` of one call."""
+
+    state: PyTree
+    graph: Graph
+
+    def run_cached(self, call: Call) -> Outcome | None:
+        landing = self.graph.landing_from_c(call.args[0])
+        if landing is None:
+            return uninterrupted(self._run_and_write, call)
+        outcome = call.executor.run_cached(call.args, call.kwargs, landing)
+        return self._as_objects(outcome) if outcome else None
+
+    def _run_and_write(self, call: Call) -> Outcome | None:
+        landing = self.graph.landing_in_python(call.args[0])
+        outcome = call.executor.run_cached(call.args, call.kwargs, landing) if landing else None
+        return self.write(outcome) if outcome else None
+
+    def write(self, outcome: Outcome) -> Outcome:
+        self.graph.write(outcome.states[0])
+        return self._as_objects(outcome)
+
+    def describer(self) -> Callable[[PyTree], PyTree]:
+        types = [
+            jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_own_sharding(x))
+            for x in self.graph.constants.values()
+        ]
+
+        def describe(values: Values) -> PyTree:
+            # A restored array is committed, so one that had no devices must join the Variables.
+            shared = default_sharding(jax.tree.leaves(values))
+            constants = [x if x.sharding else x.update(sharding=shared) for x in types]
+            return values.layout.merge(values.values, constants)
+
+        return describe
+
+    def _as_objects(self, outcome: Outcome) -> Outcome:
+        # Equal to the graph's, and the very object that the step will compare that with next time.
+        self.graph.layout = outcome.states[0].layout
+        outcome.states = (self.state,)
+        return outcome
+
+
+def _own_sharding(x: object) -> jax.sharding.Sharding | None:
+    placement = placement_of(x)
+    return placement.sharding if placement.committed else None
 
 
 def _modules(state: Any) -> tuple[Any, ...]:

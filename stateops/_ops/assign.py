@@ -6,7 +6,7 @@ import jax
 from jax import Array
 from jax.tree_util import keystr
 
-from stateops._core import boxes
+from stateops._core import trees
 from stateops._core.arrays import as_buffer, conform, is_numbers
 from stateops._core.ownership import fresh, unshared, updater
 from stateops._core.placement import place, placement_of
@@ -99,7 +99,7 @@ def _pair(lhs: PyTree, rhs: PyTree) -> tuple[list[Array], list[Array], Any]:
         raise _structure_error(lhs, rhs) from error
     old, new = [], []
     for (path, leaf), value in zip(leaves, values, strict=True):
-        if not isinstance(value, list | tuple) and not boxes.is_leaf(value):
+        if not isinstance(value, list | tuple) and not trees.is_leaf(value):
             raise _structure_error(lhs, rhs)
         at = keystr(path)
         old.append(as_buffer(leaf, f"lhs{at}"))

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import GetAttrKey, KeyPath, keystr
 
-from stateops._core import boxes
+from stateops._core import trees
 from stateops._core.arrays import as_array, is_numbers
 from stateops._core.indices import read_integers
 from stateops._core.ownership import fresh
@@ -48,7 +48,7 @@ def as_variable(value: PyTree, name: str, old: PyTree = None) -> PyTree:
 
 def _is_one_array(value: PyTree) -> bool:
     if type(value) not in (list, tuple):
-        return value is None or boxes.is_leaf(value)
+        return value is None or trees.is_leaf(value)
     if not all(map(_is_one_array, value)):
         return False
     leaves = jax.tree.leaves(value, is_leaf=lambda x: x is None)

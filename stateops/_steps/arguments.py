@@ -29,6 +29,13 @@ def argument_name(names: Sequence[str], position: int) -> str:
     return names[position] if position < len(names) else f"args[{position}]"
 
 
+def by_name(args: Args, kwargs: Kwargs) -> dict[str, PyTree]:
+    """The arguments that aren't `None`, by what messages call them."""
+    named = {f"args[{i}]": x for i, x in enumerate(args)}
+    named |= {f"kwargs[{key!r}]": x for key, x in kwargs.items()}
+    return {name: x for name, x in named.items() if x is not None}
+
+
 def read_positions(value: int | Sequence[int], name: str) -> tuple[int, ...]:
     """The option `name`, which is one position or several different ones."""
     positions = tuple(
@@ -91,8 +98,11 @@ class Arguments:
                 )
             kwargs = dict(kwargs)
             args = (*args, *map(kwargs.pop, missing))
-        states = tuple([args[i] for i in self.state])
-        return states, self.join([None] * len(states), args), kwargs
+        states, others = [], list(args)
+        for i in self.state:
+            states.append(args[i])
+            others[i] = None
+        return tuple(states), tuple(others), kwargs
 
     def join(self, states: Iterable[PyTree], args: Args) -> Args:
         """The inverse of `split`."""
@@ -102,20 +112,24 @@ class Arguments:
         return tuple(joined)
 
     def map_traced(
-        self, fun: Callable[[PyTree], PyTree], args: Args, kwargs: Kwargs
+        self, fun: Callable[[PyTree, str], PyTree], args: Args, kwargs: Kwargs
     ) -> tuple[Args, Kwargs]:
-        """The arguments with `fun` applied to each one that isn't static."""
+        """The arguments with `fun(argument, name)` for each one that isn't static."""
         static = {i % max(len(args), 1) if i < 0 else i for i in self.static}
         return (
-            tuple(x if i in static else fun(x) for i, x in enumerate(args)),
-            {name: x if name in self._static_names else fun(x) for name, x in kwargs.items()},
+            tuple(x if i in static else fun(x, f"args[{i}]") for i, x in enumerate(args)),
+            {
+                key: x if key in self._static_names else fun(x, f"kwargs[{key!r}]")
+                for key, x in kwargs.items()
+            },
         )
 
     def pad_static(self, args: Args) -> Args:
         """`args`, which leave out the static arguments, with `OMITTED` in their positions."""
         padded = list(args)
         for i in sorted(i for i in self.static if i >= 0):
-            padded[i:i] = [OMITTED] * (i < len(padded))
+            if i < len(padded):
+                padded.insert(i, OMITTED)
         return tuple(padded)
 
     def split_in_shardings(self, shardings: Any) -> tuple[list[Any], Any]:

@@ -1,6 +1,7 @@
 """`jit`: a compiled step that updates its state in place."""
 
 import functools
+import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, overload
@@ -10,8 +11,8 @@ import jax
 from stateops._steps import stages
 from stateops._steps.arguments import Args, Kwargs, read_positions
 from stateops._steps.executor import Executor
-from stateops._steps.protocol import Call
-from stateops._steps.tracing import result_of
+from stateops._steps.interrupts import reraise_signal_errors
+from stateops._steps.protocol import Call, run_recoverably
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
@@ -22,7 +23,11 @@ class Stepping:
 
     state_argnums: tuple[int, ...] = (0,)
 
-    def __stateops_call__(self, args: Args, kwargs: Kwargs) -> Call:
+    def __stateops_call__(self, args: Args, kwargs: Kwargs, consuming: bool = False) -> Call:
+        """The call that these arguments stand for. It consumes nothing, and changes no value.
+
+        With `consuming`, the call is about to be made, so the arrays that it must spare are copied.
+        """
         raise NotImplementedError
 
     def _transformed(self, transform: Callable[[Any], Any]) -> Any:
@@ -58,7 +63,7 @@ class Step(Stepping, Generic[Params, Result]):
     def __repr__(self) -> str:
         return f"stateops.jit({self._executor.name})"
 
-    def __stateops_call__(self, args: Args, kwargs: Kwargs) -> Call:
+    def __stateops_call__(self, args: Args, kwargs: Kwargs, consuming: bool = False) -> Call:
         return Call(self._executor, args, kwargs)
 
     def _transformed(self, transform: Callable[[Any], Any]) -> Any:
@@ -67,7 +72,13 @@ class Step(Stepping, Generic[Params, Result]):
 
     def __call__(self, /, *args: Params.args, **kwargs: Params.kwargs) -> Result:
         """Runs the step, and consumes its state."""
-        return result_of(*self._executor.run(args, kwargs))
+        executor, earlier = self._executor, sys.exception()
+        try:
+            outcome = executor.run_cached(args, kwargs) or run_recoverably(executor, args, kwargs)
+        except Exception as error:
+            reraise_signal_errors(error, earlier)
+            raise
+        return outcome.result()
 
 
 class _Decorator(Protocol):
@@ -105,7 +116,7 @@ def jit(
     input leaf at the same path, and the step compiles once. A leaf that would change shape or
     dtype, or vanish, is refused before anything is donated. Leaves may be added under new mapping
     keys or in place of `None`, and a variable in `Resources` may change. Leaves that aren't arrays
-    or numbers are static.
+    or numbers are static, and must be immutable: functions, strings, enums or frozen values.
 
     Args:
         fun: The function. Leave it out to get a decorator.
@@ -116,7 +127,8 @@ def jit(
 
     Returns:
         The compiled step, with `lower` and `trace`. It takes and returns what `fun` does. A call
-        consumes the state passed in, except under another transformation.
+        consumes the state passed in, except under another transformation. If an interrupt loses
+        the result, `stateops.recover` returns the new state.
 
     Examples:
         >>> @so.jit(state_argnums=(0, 1))

@@ -1,90 +1,170 @@
-"""Which states steps have returned and consumed.
+"""Which states steps have returned and consumed, and what each consumed one became.
 
-It spares a state that a step just returned a second inspection, and lets the error for a stale
-state name the step that consumed it. No result depends on it.
+It spares a state that a step just returned a second inspection, names the step that consumed a
+stale state, and keeps that step's result for `recover`.
 """
 
 import collections
 import dataclasses
 import functools
+import itertools
 import operator
 import weakref
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 from jax import Array
-from jax.tree_util import keystr
+from jax.tree_util import PyTreeDef, keystr
 
 from stateops._core.arrays import is_deleted
 from stateops._core.types import PyTree
+from stateops._steps.packed import Packed
 from stateops._steps.preparation import Signature
 
+Reference = Callable[[], object]  # gives a leaf, or `None` once that is gone
 
-@dataclasses.dataclass(slots=True)
+
+@dataclasses.dataclass(slots=True, weakref_slot=True, eq=False)
 class Entry:
-    """The leaves of one state."""
+    """The leaves of one state. It lasts as long as one of them, by whose id it is found.
 
-    # Weak references would take a fifth of a call, so a small leaf is kept until the entry goes.
+    Attributes:
+        signature: That of a state which a step has returned, while the entry vouches for it.
+        consumer: What messages call the step that it was last given to.
+        tree: The structure of that step's states, which these are the leaves of.
+        results: What that step's program returned, once it has. They are kept, because an interrupt
+            may keep them from the caller, until they are consumed in turn or this entry goes.
+        origin: The entry whose `results` these leaves are.
+    """
+
+    # Weak references would take a tenth of a call, so a small leaf is kept with the entry.
     small: list[Array]
-    watched: list[weakref.ref[Array]]
-    signature: Signature | None
+    watched: list[Reference]
+    is_watched: Sequence[bool]  # for each leaf
+    signature: Signature | None = None
+    origin: "weakref.ref[Entry] | None" = None
     consumer: str | None = None
+    tree: PyTreeDef | None = None
+    results: Sequence[Packed] = ()
 
-    def holds(self, leaf: Array) -> bool:
-        """Whether `leaf` is one of them."""
-        return any(x is leaf for x in (*self.small, *map(operator.call, self.watched)))
+    def leaves(self) -> list[object]:
+        """The leaves in order, with `None` for one that is gone."""
+        small, watched = iter(self.small), map(operator.call, self.watched)
+        return [next(watched) if flag else next(small) for flag in self.is_watched]
 
 
-# An entry lasts as long as its first leaf, by whose id it is found. The last few consumed ones stay
-# anyway, for when just a part of a state was kept. Every operation on these is atomic, so threads
-# need no lock.
+# Every operation on these is atomic, so threads need no lock.
 _entries: dict[int, Entry] = {}
-_recent: collections.deque[Entry] = collections.deque(maxlen=4)
+_inspected: collections.deque[weakref.ref[Entry]] = collections.deque(maxlen=64)
+# The last few consumers stay known anyway, for when just a part of a state was kept.
+_recent: collections.deque[tuple[str | None, list[Reference]]] = collections.deque(maxlen=4)
 
 
-def record(leaves: list[Array], signature: Signature | None = None) -> Entry:
-    """Enters a state. With a `signature`, it is one that a step has just returned."""
-    if not leaves:
-        return Entry([], [], signature)
-    small, large = signature.by_size(leaves) if signature else ([], leaves[1:])
+def record(
+    leaves: list[Array], signature: Signature, origin: weakref.ref[Entry] | None = None
+) -> None:
+    """Enters a state that a step has returned."""
     key = id(leaves[0])
-    first = weakref.ref(leaves[0], functools.partial(_entries.pop, key))
-    entry = _entries[key] = Entry(small, [first, *map(weakref.ref, large)], signature)
+    watched: list[Reference] = [weakref.ref(leaves[0], functools.partial(_entries.pop, key))]
+    if signature.has_large:
+        small = list(itertools.compress(leaves, signature.small))
+        watched += map(weakref.ref, itertools.compress(leaves, signature.large))
+    else:
+        small = leaves[1:]
+    _entries[key] = Entry(small, watched, signature.watched, signature, origin)
+
+
+def record_consumed(leaves: list[object]) -> Entry:
+    """Enters any other state, once a step has run on it."""
+    watched: list[Reference] = [
+        weakref.ref(x) if isinstance(x, Array) else _nothing for x in leaves
+    ]
+    entry = Entry([], watched, [True] * len(leaves))
+    first = next((i for i, x in enumerate(leaves) if is_deleted(x)), None)
+    if first is not None:
+        key = id(leaves[first])
+        watched[first] = weakref.ref(leaves[first], functools.partial(_entries.pop, key))
+        _entries[key] = entry
+    # Results that share a leaf with the next would otherwise keep each other alive in a chain.
+    for earlier in map(operator.call, _inspected.copy()):
+        if earlier and earlier.results and any(x.is_deleted() for x in earlier.results[0][0]):
+            earlier.results = ()
+    _inspected.append(weakref.ref(entry))
     return entry
 
 
-def find(leaves: list[Any]) -> Entry | None:
+def _nothing() -> None:
+    return None
+
+
+def find(leaves: list[Array]) -> Entry | None:
     """The entry of `leaves`, if they are exactly what a step returned and none has consumed."""
     entry = _entries.get(id(leaves[0])) if leaves else None
-    if not entry or not entry.signature or len(entry.signature.shapes) != len(leaves):
+    if entry is None or entry.results or (signature := entry.signature) is None:
         return None
-    small, large = entry.signature.by_size(leaves)
+    if len(signature.small) != len(leaves) or leaves[0].is_deleted():
+        return None
+    if not signature.has_large:
+        return entry if all(map(operator.is_, reversed(entry.small), reversed(leaves))) else None
+    small = itertools.compress(leaves, signature.small)
+    large = itertools.compress(leaves, signature.large)
     same = all(map(operator.is_, entry.small, small))
-    return (
-        entry
-        if same and all(map(operator.is_, map(operator.call, entry.watched[1:]), large))
-        else None
-    )
+    same = same and all(map(operator.is_, map(operator.call, entry.watched[1:]), large))
+    return entry if same else None
 
 
-def consume(entry: Entry, step: str) -> None:
-    """Notes that `step` has consumed the state."""
-    entry.signature, entry.consumer = None, step
-    _recent.append(entry)
+def forget(leaves: list[Array]) -> Signature | None:
+    """Drops every reference to `leaves`, and returns what `record` needs to enter them again."""
+    entry = find(leaves)
+    if entry is None:
+        return None
+    _entries.pop(id(leaves[0]), None)
+    if entry.origin and (origin := entry.origin()):
+        origin.signature, origin.results = None, ()
+    return entry.signature
+
+
+def note_consumed(entry: Entry, others: Sequence[Array] = ()) -> None:
+    """Tidies up after the step named by `entry.consumer`.
+
+    `others` are small leaves for which it should be named, even if they outlive the entry.
+    """
+    entry.signature = None
+    if entry.origin and (origin := entry.origin()):
+        origin.signature, origin.results = None, ()
+    watched = entry.watched
+    if others:
+        watched = watched.copy()
+        watched += map(weakref.ref, others)
+    _recent.append((entry.consumer, watched))
+
+
+def consumed_with(leaf: object) -> Entry | None:
+    """The entry of the state that held the deleted `leaf` when a step was given it."""
+    entries = (_entries.get(id(leaf)), *reversed(_entries.copy().values()))
+    given = (entry for entry in entries if entry and entry.consumer)
+    return next((entry for entry in given if any(x is leaf for x in entry.leaves())), None)
+
+
+def _consumers(leaf: object) -> Iterator[str | None]:
+    for consumer, watched in reversed(_recent.copy()):
+        if any(reference() is leaf for reference in watched):
+            yield consumer
+    if entry := consumed_with(leaf):
+        yield entry.consumer
 
 
 def refuse_stale(step: str, name: str, tree: PyTree) -> None:
     """Refuses a deleted array, naming it and the step that consumed it."""
     for path, leaf in jax.tree.leaves_with_path(tree):
         if is_deleted(leaf):
-            consumers = (
-                f"step {entry.consumer} consumed it"
-                for entry in (*reversed(_recent.copy()), *_entries.copy().values())
-                if entry.consumer and entry.holds(leaf)
+            consumer = next(_consumers(leaf), None)
+            cause = (
+                f"step {consumer} consumed" if consumer else "an earlier call consumed or deleted"
             )
-            cause = next(consumers, "an earlier call consumed or deleted it")
             raise RuntimeError(
-                f"Step {step} got a stale {name}{keystr(path)}: {cause}. Carry on from the state "
-                "that call returned, as in `state, out = step(state)`. To use a value twice, copy "
-                "it first with jax.tree.map(jnp.copy, state)."
+                f"Step {step} got a stale {name}{keystr(path)}: {cause} it. Carry on from the "
+                "state that call returned, as in `state, out = step(state)`. If an interrupt kept "
+                "that from you, `state = stateops.recover(state)` gets it. To use a value twice, "
+                "copy it first with jax.tree.map(jnp.copy, state)."
             )

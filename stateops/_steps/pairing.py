@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.tree_util import KeyPath
 
-from stateops._core.boxes import is_leaf
+from stateops._core.trees import is_leaf
 from stateops._core.types import PyTree
 
 # A position in nested tuples: `()` for the whole result, `(1,)` for its second item.
@@ -188,13 +188,19 @@ def item_at(result: PyTree, place: Place) -> PyTree:
     return result
 
 
-def with_item(result: PyTree, place: Place, item: PyTree) -> PyTree:
-    """Nested tuples with `item` at `place`."""
-    if not place:
-        return item
-    items = list(result)
-    items[place[0]] = with_item(result[place[0]], place[1:], item)
-    return result._make(items) if hasattr(result, "_make") else tuple(items)
+def with_items(result: PyTree, places: Sequence[Place], items: Sequence[PyTree]) -> PyTree:
+    """Nested tuples with each of `items` at its place."""
+    for i, place in enumerate(places):
+        if not place:
+            return items[i]
+        parts, first = list(result), place[0]
+        if len(place) == 1:
+            parts[first] = items[i]
+        else:
+            parts[first] = with_items(parts[first], [place[1:]], [items[i]])
+        is_named = type(result) is not tuple and hasattr(result, "_make")
+        result = result._make(parts) if is_named else tuple(parts)
+    return result
 
 
 def without_items(result: PyTree, places: Sequence[Place]) -> PyTree:

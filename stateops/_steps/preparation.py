@@ -1,85 +1,98 @@
 """Getting a state ready to donate: strongly typed, and placed on its devices."""
 
 import dataclasses
-import functools
-import itertools
-import operator
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array
 from jax.experimental.layout import Format, Layout
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jax.tree_util import KeyPath, keystr
+from jax.typing import DTypeLike
 
+from stateops._core import compat
 from stateops._core.arrays import LARGE_BYTES, as_array, is_key, nbytes
 from stateops._core.ownership import addresses, live_arrays
 from stateops._core.placement import Placement, named, on_cpu, place, placement_of
+from stateops._core.tracing import concrete_mesh
 from stateops._core.types import PyTree
 
 _SMALL_BYTES = 1 << 10
 
+Keys = tuple[tuple[int, DTypeLike], ...]  # the position and the dtype of each key among some arrays
 
-@dataclasses.dataclass(frozen=True, eq=False)
+
+def keys_among(arrays: Sequence[Array]) -> Keys:
+    """Which of `arrays` are PRNG keys."""
+    return tuple((i, x.dtype) for i, x in enumerate(arrays) if is_key(x))
+
+
 class Signature:
-    """Where the leaves of a state are. Equal signatures are one object, so lookups are quick."""
+    """Where the leaves of a state are. Equal signatures are one object, so lookups are quick.
 
-    placements: tuple[Placement, ...]
-    # None where a shape tells nothing: a PRNG key and its `key_data` are one buffer in two shapes.
-    shapes: tuple[tuple[int, ...] | None, ...]
-    # The large leaves in CPU memory, which a NumPy view can keep from being donated.
-    viewable: tuple[int, ...]
-    large: tuple[bool, ...]  # for each leaf, whether it has more than `_SMALL_BYTES`
+    Attributes:
+        placements: That of each leaf.
+        data_placements: The same, but for a PRNG key that of its data.
+        keys: Which leaves are PRNG keys.
+        nbytes: The size of them all.
+        viewable: The large leaves in CPU memory, which a NumPy view can keep from being donated.
+        small, large: For each leaf, whether it is of that size. The first one counts as neither.
+        watched: For each leaf, whether it isn't among the small ones.
+    """
 
-    def by_size(self, leaves: list[Array]) -> tuple[list[Array], list[Array]]:
-        """The small leaves and the large ones, without the first."""
-        if not self._has_large:
-            return leaves[1:], []
-        rest, large = leaves[1:], self.large[1:]
-        return list(itertools.compress(rest, map(operator.not_, large))), list(
-            itertools.compress(rest, large)
-        )
+    def __init__(self, leaves: list[Any], placements: list[Placement]) -> None:
+        self.placements, self.keys = placements, keys_among(leaves)
+        data = list(map(_data, leaves))
+        self.data_placements = list(map(placement_of, data)) if self.keys else placements
+        sizes = [size if isinstance(size := nbytes(x), int) else 0 for x in leaves]  # or symbolic
+        self.nbytes = sum(sizes)
+        self.viewable = [
+            i for i, x in enumerate(leaves) if sizes[i] >= LARGE_BYTES and _is_viewable(x)
+        ]
+        self.small = [i > 0 and size <= _SMALL_BYTES for i, size in enumerate(sizes)]
+        self.large = [i > 0 and size > _SMALL_BYTES for i, size in enumerate(sizes)]
+        self.watched, self.has_large = [not x for x in self.small], any(self.large)
+        self._by_shape: dict[tuple[int, ...], list[int]] = {}
+        for i, x in enumerate(data):
+            self._by_shape.setdefault(x.shape, []).append(i)
+        # The shape of a key lacks the last axis of its data.
+        words = (x for x in data if not is_key(x) and x.dtype == "uint32")
+        self._shapes = {*self._by_shape, *(x.shape[:-1] for x in words)}
+        self._on_one_device = all(p.sharding and p.sharding.num_devices == 1 for p in placements)
 
-    @functools.cached_property
-    def _has_large(self) -> bool:
-        return any(self.large[1:])
-
-    def shares(self, leaves: list[Array], others: list[Any]) -> bool:
+    def shares(self, leaves: list[Array], others: list[object]) -> bool:
         """Whether one of `others` has a buffer of the state `leaves`. Only like shapes can."""
-        groups = self._by_shape
-        shapes = groups.keys() & [x.shape for x in others if isinstance(x, Array)]
-        if not shapes and None not in groups:
+        for x in others:
+            if getattr(x, "shape", None) in self._shapes:
+                break
+        else:
             return False
-        suspects = [leaves[i] for shape in {*shapes, None} for i in groups.get(shape, ())]
-        taken = {address for x in live_arrays(others) for address in addresses(x)}
-        if self._on_one_device and all(x.size for x in others if isinstance(x, Array)):
+        groups = self._by_shape
+        arrays = [_data(x) for x in others if isinstance(x, Array)]
+        alike = live_arrays([x for x in arrays if x.shape in groups])
+        if not alike:
+            return False
+        suspects = [leaves[i] for shape in {x.shape for x in alike} for i in groups[shape]]
+        taken = {address for x in alike for address in addresses(x)}
+        if self._on_one_device and all(x.size for x in alike):
             return not taken.isdisjoint([x.unsafe_buffer_pointer() for x in suspects])
         return any(not taken.isdisjoint(addresses(x)) for x in suspects)
 
-    @functools.cached_property
-    def _by_shape(self) -> dict[Any, list[int]]:
-        groups: dict[Any, list[int]] = {}
-        for i, shape in enumerate(self.shapes):
-            groups.setdefault(shape, []).append(i)
-        return groups
 
-    @functools.cached_property
-    def _on_one_device(self) -> bool:
-        return all(p.sharding and p.sharding.num_devices == 1 for p in self.placements)
-
-
-_signatures: weakref.WeakValueDictionary[Any, Signature] = weakref.WeakValueDictionary()
+_signatures: weakref.WeakValueDictionary[object, Signature] = weakref.WeakValueDictionary()
 
 
 def _signature_of(leaves: list[Any], placements: list[Placement]) -> Signature:
-    shapes = tuple(None if is_key(x) or x.dtype == np.uint32 else x.shape for x in leaves)
-    sizes = [size if isinstance(size := nbytes(x), int) else 0 for x in leaves]  # or symbolic
-    viewable = (i for i, x in enumerate(leaves) if sizes[i] >= LARGE_BYTES and _is_viewable(x))
-    key = tuple(placements), shapes, tuple(viewable), tuple(n > _SMALL_BYTES for n in sizes)
-    return _signatures.setdefault(key, Signature(*key))
+    types = tuple((type(x), x.shape, x.dtype) for x in leaves)
+    key = tuple(placements), types
+    return _signatures.get(key) or _signatures.setdefault(key, Signature(leaves, placements))
+
+
+def _data(x: Array) -> Array:
+    """The array that has the buffer of `x`: a key and its data are one buffer in two shapes."""
+    return compat.key_data(x) if compat.is_concrete_key(x) else x
 
 
 def _is_viewable(x: Any) -> bool:
@@ -167,7 +180,7 @@ def placed(
     leaves = [x if to is None else _moved(x, to) for x, to in zip(leaves, asked, strict=True)]
     placements = list(map(placement_of, leaves))
     if loose := [i for i, placement in enumerate(placements) if not placement.committed]:
-        shared = default_sharding(jax.tree.leaves([jax.sharding.get_mesh(), leaves, hints]))
+        shared = default_sharding(jax.tree.leaves([concrete_mesh(), leaves, hints]))
         for i in loose:
             if sharding := shared or (placements[i].sharding if commit else None):
                 leaves[i] = _moved(leaves[i], Placement(sharding))

@@ -1,11 +1,32 @@
-"""What `Store` and `explain` need of a step, whether it takes pytrees or live objects."""
+"""The ways to make a call of a step, whether it takes pytrees or live objects.
+
+Each keeps signal handlers from running between the donation and the storing of the new state. A
+call that JAX dispatches from C++ stores it from C. Any other is made in another thread.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeGuard
+from typing import NamedTuple, Protocol, TypeGuard
 
+from stateops._core.tracing import is_eager
+from stateops._core.types import PyTree
 from stateops._steps.arguments import Args, Kwargs
-from stateops._steps.executor import Executor, NeedsCompile, Outcome
-from stateops._steps.interrupts import undisguised, uninterrupted
+from stateops._steps.body import Outcome
+from stateops._steps.donation import can_donate
+from stateops._steps.executor import Executor
+from stateops._steps.interrupts import uninterrupted
+
+
+class LiveObjects(Protocol):
+    """The caller's own objects, from which a call reads its state and to which it writes it."""
+
+    def run_cached(self, call: "Call") -> Outcome | None:
+        """As `Executor.run_cached`, with the new state written to them before any handler runs."""
+
+    def write(self, outcome: Outcome) -> Outcome:
+        """Writes the new state to them, and returns `outcome` with them for its state."""
+
+    def describer(self) -> Callable[[PyTree], PyTree]:
+        """A function that makes abstract objects like these from an abstract state."""
 
 
 class Call(NamedTuple):
@@ -14,8 +35,7 @@ class Call(NamedTuple):
     executor: Executor
     args: Args
     kwargs: Kwargs
-    # Takes the executor's outcome to the caller's, as by writing new values into live objects.
-    finish: Callable[[Outcome], Outcome] | None = None
+    objects: LiveObjects | None = None
 
 
 class StepLike(Protocol):
@@ -23,8 +43,8 @@ class StepLike(Protocol):
 
     state_argnums: tuple[int, ...]
 
-    def __stateops_call__(self, args: Args, kwargs: Kwargs) -> Call:
-        """The call that these arguments stand for. It consumes and changes nothing."""
+    def __stateops_call__(self, args: Args, kwargs: Kwargs, consuming: bool = False) -> Call:
+        """The call that these arguments stand for."""
 
 
 def is_step(fun: object) -> TypeGuard[StepLike]:
@@ -32,22 +52,46 @@ def is_step(fun: object) -> TypeGuard[StepLike]:
     return hasattr(type(fun), "__stateops_call__")
 
 
-def run_atomically(bind: Callable[[], Call], commit: Callable[[Outcome], Any]) -> Any:
-    """Makes the call `bind()`, and returns `commit` of its outcome.
+def run_recoverably(executor: Executor, args: Args, kwargs: Kwargs) -> Outcome:
+    """Makes a call whose state nothing owns. After an interrupt, `recover` finds its result."""
+    if not can_donate():
+        return executor.run_nested(args, kwargs)
+    if outcome := uninterrupted(executor.run_compiled, args, kwargs):
+        return outcome
+    return uninterrupted(executor.run, args, kwargs, executor.compile(args, kwargs))
 
-    No signal handler runs between the donation and the end of `commit`, so none can lose the state
-    or find it missing. Handlers do run while the step is traced and compiled.
+
+def run_objects_cached(step: StepLike, args: Args, kwargs: Kwargs) -> Outcome | None:
+    """Makes a call on live objects, if JAX can dispatch it from C++."""
+    if not is_eager():  # traced objects would be surveyed twice
+        return None
+    call = step.__stateops_call__(args, kwargs)
+    return call.objects.run_cached(call) if call.objects else None
+
+
+def run_atomically(
+    bind: Callable[[bool], Call], commit: Callable[[Outcome], None] | None = None
+) -> Outcome:
+    """Makes the call `bind(consuming)`, writes to any live objects, and calls `commit`.
+
+    A signal handler finds the state as it was before all that, or after. Handlers do run while the
+    step is traced and compiled, and may change the state, so it is bound again afterwards.
     """
 
-    def run(compiled_only: bool) -> Any:
-        executor, args, kwargs, finish = bind()  # in here, since a handler may change the state
-        outcome = (executor.run_compiled if compiled_only else executor.run)(args, kwargs)
-        return commit(outcome if finish is None else finish(outcome))
+    def run(method: Callable[[Executor, Args, Kwargs], Outcome | None]) -> Outcome | None:
+        executor, args, kwargs, objects = bind(method is not Executor.run_nested)
+        outcome = method(executor, args, kwargs)
+        if outcome is not None and objects is not None:
+            outcome = objects.write(outcome)
+        if outcome is not None and commit is not None:
+            commit(outcome)
+        return outcome
 
-    try:
-        return uninterrupted(run, True)
-    except NeedsCompile:
-        pass
-    executor, args, kwargs, _ = bind()
-    undisguised(executor.compile, args, kwargs)
-    return uninterrupted(run, False)
+    if can_donate():
+        outcome = uninterrupted(run, Executor.run_compiled)
+    else:
+        outcome = run(Executor.run_nested)
+    while outcome is None:
+        Executor.compile(*bind(False)[:3])
+        outcome = uninterrupted(run, Executor.run)
+    return outcome

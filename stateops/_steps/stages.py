@@ -1,11 +1,15 @@
 """Ahead-of-time stages of a step, which take and return what the step function does."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
+from jax.tree_util import PyTreeDef
 
-from stateops._core import boxes, compat
-from stateops._steps import tracing
+from stateops._core import compat
+from stateops._core.types import PyTree
+from stateops._steps import body
+from stateops._steps.account import boxes
 from stateops._steps.executor import Executor
 from stateops._steps.protocol import Call
 
@@ -23,17 +27,20 @@ def trace(call: Call) -> jax.stages.Traced:
         why = "it has static leaves or tied weights. Split those off, and close over them"
     elif not _pairs_by_order(call.executor, program.tree, flat):
         why = "an earlier output would take the buffer of a leaf. Return the state first"
+    elif call.objects is not None:
+        why = "it is live objects. Export a function of what nnx.split gives"
     else:
         return program.natural(recipe.places, rest).trace(*args, **kwargs)
-    return _Rebuilding(traced, call.executor, program.tree, why)  # type: ignore[return-value]
+    describe = call.objects.describer() if call.objects else None
+    return _Rebuilding(traced, _Context(call.executor, program.tree, why, describe))  # type: ignore[return-value]
 
 
-def _pairs_by_order(executor: Executor, tree: Any, flat: tracing.Flat) -> bool:
+def _pairs_by_order(executor: Executor, tree: PyTreeDef, flat: body.Flat) -> bool:
     """Whether JAX gives each leaf its own buffer: the first output of its type that has none."""
-    states, rest, places = tracing.unflatten(tree, flat)
-    by_position = sorted(zip(executor.arguments.state, states, strict=True), key=lambda x: x[0])
-    outputs = jax.tree.leaves(tracing.result_of(states, rest, places))
-    for leaf in jax.tree.leaves([state for _, state in by_position]):
+    outcome = body.unflatten(tree, flat)
+    by_position = dict(zip(executor.arguments.state, outcome.states, strict=True))
+    outputs = jax.tree.leaves(outcome.result())
+    for leaf in jax.tree.leaves(by_position):
         first = next(
             i for i, x in enumerate(outputs) if (x.shape, x.dtype) == (leaf.shape, leaf.dtype)
         )
@@ -42,27 +49,40 @@ def _pairs_by_order(executor: Executor, tree: Any, flat: tracing.Flat) -> bool:
     return True
 
 
+class _Context(NamedTuple):
+    executor: Executor
+    tree: PyTreeDef
+    why: str  # it can't be exported
+    describe: Callable[[PyTree], PyTree] | None  # makes abstract objects of an abstract state
+
+
 class _Rebuilding:
     """A traced, lowered or compiled program whose arguments and results need converting."""
 
-    def __init__(self, stage: Any, executor: Executor, tree: Any, why: str) -> None:
-        self._stage, self._context = stage, (executor, tree, why)
+    def __init__(self, stage: Any, context: _Context) -> None:
+        self._stage, self._context = stage, context
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._stage, name)
 
-    def lower(self, **options: Any) -> "_Rebuilding":
-        executor, _, why = self._context
+    @property
+    def out_info(self) -> PyTree:
+        outcome = body.unflatten(self._context.tree, self._stage.out_info)
+        if describe := self._context.describe:
+            outcome.states = tuple(map(describe, outcome.states))
+        return outcome.result()
+
+    def lower(self, **options: object) -> "_Rebuilding":
         if compat.lowers_for_export(options):
             raise ValueError(
-                f"Step {executor.name} can't be exported for this state, because {why}."
+                f"Step {self._context.executor.name} can't be exported for this state, because "
+                f"{self._context.why}."
             )
-        return _Rebuilding(self._stage.lower(**options), *self._context)
+        return _Rebuilding(self._stage.lower(**options), self._context)
 
-    def compile(self, *args: Any, **kwargs: Any) -> "_Rebuilding":
-        return _Rebuilding(self._stage.compile(*args, **kwargs), *self._context)
+    def compile(self, *args: object, **kwargs: object) -> "_Rebuilding":
+        return _Rebuilding(self._stage.compile(*args, **kwargs), self._context)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        executor, tree, _ = self._context
-        args, kwargs = executor.box_compiled(args, kwargs)
-        return tracing.result_of(*tracing.unflatten(tree, self._stage(*args, **kwargs)))
+    def __call__(self, *args: object, **kwargs: object) -> PyTree:
+        args, kwargs = self._context.executor.box_compiled(args, kwargs)
+        return body.unflatten(self._context.tree, self._stage(*args, **kwargs)).result()

@@ -2,28 +2,29 @@
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Concatenate, Generic, Literal, NoReturn, Self, TypeVar, overload
 
 import jax
-from jax import Array
-from jax.tree_util import KeyPath, keystr
 
-from stateops._core import boxes, compat
-from stateops._core.arrays import require_alive
+from stateops._core import compat
 from stateops._core.indices import check_option, static_int
-from stateops._core.ownership import fresh
-from stateops._core.placement import Placement, place, placement_of
 from stateops._core.tracing import is_eager
 from stateops._core.types import PyTree
 from stateops._display.summary import Displayed, Summary, gauges_in, named_leaves
-from stateops._steps import pairing, preparation
-from stateops._steps.arguments import Args, Kwargs, name_of
-from stateops._steps.executor import Executor, Outcome
-from stateops._steps.interrupts import undisguised, uninterrupted
-from stateops._steps.jit import Params, Step, jit
-from stateops._steps.protocol import Call, StepLike, is_step, run_atomically
+from stateops._steps import pairing, sparing, store_steps
+from stateops._steps.account import boxes, nnx_objects
+from stateops._steps.arguments import Args, Kwargs
+from stateops._steps.body import Outcome
+from stateops._steps.interrupts import reraise_signal_errors, uninterrupted
+from stateops._steps.jit import Params, Step
+from stateops._steps.loans import Loan, new_containers
+from stateops._steps.protocol import Call, StepLike, is_step, run_atomically, run_objects_cached
+from stateops._steps.recover import is_lost
+from stateops._steps.snapshots import Snapshot, placed_like, private_copy
+from stateops._steps.versions import Version
 
 State = TypeVar("State")
 Output = TypeVar("Output")
@@ -32,9 +33,9 @@ Output = TypeVar("Output")
 class Store(Displayed, Generic[State]):
     """Owns a state, and threads it through steps so that no interrupt can lose it.
 
-    After Ctrl-C or any other signal, an error while tracing or a bad argument, the store holds the
-    whole state of a finished step. Only a step that fails while it runs loses the state;
-    `snapshot_every` bounds that loss. Several threads may share a store.
+    After Ctrl-C or any other signal, an error while tracing, a bad argument or an error from
+    `mode="raise"`, the store holds the whole state of a finished step. Only a program that fails
+    while it runs loses the state; `snapshot_every` bounds that loss. Threads may share a store.
 
     Args:
         state: Any pytree. The store works on a copy. For a step with several `state_argnums`, it is
@@ -67,18 +68,25 @@ class Store(Displayed, Generic[State]):
         check_option(snapshot_on, "snapshot_on", ("device", "host"))
         self._snapshot_on = snapshot_on
         self._lock, self._busy = threading.RLock(), False
-        self._compiled = functools.lru_cache(maxsize=64)(_compile)
-        self._state = _copy(state, "state")
-        self._saved: tuple[PyTree, list[Placement]] | None = None
-        self._until_snapshot = 0
+        self._steps = functools.lru_cache(maxsize=64)(store_steps.step_for)
+        self._version = Version.of(private_copy(state, "state"), steps=0)
+        self._saved: Snapshot | None = None
+        self._snapshot_due = 0  # a number of steps
 
     @property
     def state(self) -> State:
-        """The current state. Its arrays are the store's own, and **the next step deletes them**.
+        """The current state, to read. To change it use `update`: an edit of this raises an error.
 
-        To keep one, take `jnp.copy` of it, or use `snapshot`. To change the state, use `update`.
+        Looking copies nothing. An array that you still hold at the next step is copied then, so
+        `best = store.state` stays valid.
         """
-        return boxes.map_arrays(lambda _, leaf: leaf, self._state)
+        _refuse_in_callback("state")
+        with self._lock:
+            if self._busy:  # a signal handler is asking, and a step may be about to take the arrays
+                return uninterrupted(self._copy_of_state)
+            self._refuse_edits()
+            loan = self._current().loan or uninterrupted(self._lend)
+            return loan.view
 
     @overload
     def run(
@@ -109,18 +117,25 @@ class Store(Displayed, Generic[State]):
 
     def update(
         self,
-        fun: Callable[Concatenate[State, Params], State],
+        fun: Callable[Concatenate[State, Params], object],
         /,
         *args: Params.args,
         **kwargs: Params.kwargs,
     ) -> None:
-        """Replaces the state with `fun(state, *args)`, in place, as to change a learning rate.
+        """Changes the state by `fun(state, *args)`, which returns the next one or edits this one.
 
-        `fun` is compiled and checked as a step is, once for each store.
+        `fun` is compiled and checked as a step is, once for each store, and runs in place. But if
+        the state has NNX modules, `fun` runs as plain Python, and may do anything to them, as in
+        `store.update(lambda model: model.eval())`. If it raises, the state is as it was.
         """
+        if not is_step(fun) and nnx_objects.has_objects(self._current().state):
+            store_steps.require_callable("update", fun)
+            with self._locked("update"):
+                self._update_objects(fun, args, kwargs)
+            return
         self._advance("update", self._as("update", fun), args, kwargs)
         with self._locked("update"):
-            jax.block_until_ready(self._state)  # it may be reading an argument in NumPy's memory
+            _wait_for(self._current().state)  # it may be reading an argument in NumPy's memory
 
     def evaluate(
         self,
@@ -131,22 +146,22 @@ class Store(Displayed, Generic[State]):
     ) -> Output:
         """Returns `fun(state, *args)`, which is compiled once for each store. Nothing is consumed.
 
-        The state isn't copied, and no later step deletes the result.
+        The state isn't copied, and no later step deletes the result. A write to the state raises
+        an error: make it with `update`.
         """
-        call = self._as("evaluate", fun).__stateops_call__
+        step = self._as("evaluate", fun)
 
-        def bind() -> Call:
-            # With an empty state of its own, the step takes ours as an ordinary argument.
-            return call(((), boxes.box_ties(self._state), *args), kwargs)
+        def bind(consuming: bool) -> Call:
+            state = boxes.box_ties(self._current().state)
+            return step.__stateops_call__(((), state, *args), kwargs)
 
         with self._locked("evaluate"):
-            return run_atomically(bind, lambda outcome: outcome[1][1])
+            return run_atomically(bind).result()[1]
 
     def snapshot(self) -> State:
-        """A copy of the state, which no step of the store consumes."""
-        _refuse_in_callback("snapshot")
+        """A copy of the state, which is yours to change and which no step of the store consumes."""
         with self._locked("snapshot"):
-            return uninterrupted(lambda: _copy(self._state, "The store's state"))
+            return uninterrupted(self._copy_of_state)
 
     def restore(self, snapshot: State | None = None) -> None:
         """Replaces the state with a copy of `snapshot`, or else of the last automatic snapshot.
@@ -155,23 +170,22 @@ class Store(Displayed, Generic[State]):
         """
         with self._locked("restore", needs_state=False):
             if snapshot is not None:
-                state = _placed_like(_copy(snapshot, "snapshot"), self._state)
-                self._state, self._until_snapshot = state, 0
+                state = placed_like(private_copy(snapshot, "snapshot"), self._current().state)
+                uninterrupted(self._replace, state)
+                self._snapshot_due = 0
             elif self._saved is None:
                 raise ValueError(
                     "There is no automatic snapshot: the first is taken by the first run of a "
                     "Store(state, snapshot_every=n). Pass a state to restore instead."
                 )
             else:
-                saved, placements = self._saved
-                at = iter(placements)
-                state = boxes.map_arrays(lambda _, x: fresh(place(x, next(at))), saved)
-                self._state, self._until_snapshot = state, self._every or 0
+                uninterrupted(self._replace, self._saved.restored())
+                self._snapshot_due = self._current().steps + (self._every or 0)
 
     def __copy__(self) -> Self:
         options: Any = {"snapshot_every": self._every, "snapshot_on": self._snapshot_on}
         with self._locked("copy"):
-            return type(self)(self._state, **options)
+            return type(self)(self._current().state, **options)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self.__copy__()
@@ -183,7 +197,8 @@ class Store(Displayed, Generic[State]):
         if compat.in_host_callback():
             return Summary("Store", [], {"running": True})
         facts = {"snapshot_every": self._every} if self._every else {}
-        return Summary("Store", named_leaves(self._state), facts, gauges_in(self._state))
+        state = self._current().state
+        return Summary("Store", named_leaves(state), facts, gauges_in(state))
 
     def __repr__(self) -> str:
         with self._for_display():
@@ -202,36 +217,65 @@ class Store(Displayed, Generic[State]):
         try:
             hash(fun)
         except TypeError:
-            _require_callable(method, fun)
+            store_steps.require_callable(method, fun)
             fun = fun.__call__
-        return self._compiled(method, fun)
+        return self._steps(method, fun)
+
+    def _current(self) -> Version:
+        version = self._version
+        if version.successors:
+            version = self._version = version.latest()
+        return version
+
+    def _replace(self, state: PyTree) -> None:
+        version = self._current()
+        version.successors.append(Version.of(state, version.steps))
+        self._current()
+
+    def _lend(self) -> Loan:
+        version = self._current()
+        version.is_lent, version.loan = True, Loan(version.state)
+        return version.loan
+
+    def _copy_of_state(self) -> State:
+        return private_copy(self._current().state, "The store's state")
+
+    def _refuse_edits(self) -> None:
+        """Raises, once, if what `state` last returned has been edited."""
+        version = self._current()
+        if version.loan is not None and (error := version.loan.edit()):
+            version.loan = None
+            raise error
 
     @contextlib.contextmanager
     def _locked(self, method: str, needs_state: bool = True) -> Iterator[None]:
         _require_eager(method)
         _refuse_in_callback(method)
         with self._lock:
+            earlier = sys.exception()
             try:
+                if needs_state:
+                    self._refuse_edits()
                 yield
             except Exception as error:
+                reraise_signal_errors(error, earlier)
                 if needs_state:
                     self._explain_loss(error)
                 raise
 
-    def _advance(self, method: str, step: StepLike, args: Args, kwargs: Kwargs) -> Any:
+    def _advance(self, method: str, step: StepLike, args: Args, kwargs: Kwargs) -> object:
         # This is `_locked` without the cost of a generator, or of a look at the stack.
-        _require_eager(method)
         if self._busy:
             _refuse_in_callback(method)
         with self._lock:
-            busy, self._busy = self._busy, True
+            busy, earlier = self._busy, sys.exception()
             try:
-                if self._every and self._until_snapshot <= 0:
-                    undisguised(self._save, self._every)
-                return run_atomically(lambda: self._bind(step, args, kwargs), self._commit)
+                self._busy = True
+                outcome = self._run(method, step, args, kwargs)
             except Exception as error:
+                reraise_signal_errors(error, earlier)
                 self._explain_loss(error)
-                if isinstance(error, TypeError) and "positional argument" in str(error):
+                if not store_steps.fits_signature(step, args, kwargs):
                     error.add_note(
                         "The store passes its state itself, as one argument. To spread a tuple "
                         "over several, compile with stateops.jit(step, state_argnums=(0, 1))."
@@ -239,49 +283,94 @@ class Store(Displayed, Generic[State]):
                 raise
             finally:
                 self._busy = busy
+        if outcome.failure is not None:
+            raise outcome.error()
+        if outcome.places == ((0,),) and len(outcome.rest) == 2:
+            return outcome.rest[1]
+        return pairing.without_items(outcome.rest, outcome.places)
 
-    def _bind(self, step: StepLike, args: Args, kwargs: Kwargs) -> Call:
-        positions, state = step.state_argnums, self._state
-        if positions == (0,):
-            return step.__stateops_call__((state, *args), kwargs)
-        states = [state] if len(positions) == 1 else state
-        if not isinstance(states, tuple | list) or len(states) != len(positions):
-            raise TypeError(
-                f"This step has state_argnums={positions}, so the store's state must be a tuple "
-                f"of {len(positions)} items, one for each; it is a {type(state).__name__}."
-            )
-        joined = list(args)
-        for i, item in sorted(zip(positions, states, strict=True), key=lambda pair: pair[0]):
-            if i > len(joined):
-                raise TypeError(f"Give the step's arguments before number {i} by position.")
-            joined.insert(i, item)
-        return step.__stateops_call__(tuple(joined), kwargs)
-
-    def _commit(self, outcome: Outcome) -> Any:
-        states, rest, places = outcome
-        if len(states) == 1:
-            self._state = states[0]
+    def _run(self, method: str, step: StepLike, args: Args, kwargs: Kwargs) -> Outcome:
+        version = self._version
+        if (
+            version.successors
+            or version.loan
+            or (self._every and version.steps >= self._snapshot_due)
+        ):
+            _require_eager(method)
+            version = self._get_ready()
+        if type(step) is not Step:
+            joined = store_steps.with_state(step, version.state, args)
+            if outcome := run_objects_cached(step, joined, kwargs):
+                version.follow_with(outcome.states)
+        elif (outputs := version.outputs) is not None:
+            joined = store_steps.without_state(step, args)
+            outcome = step._executor.run_on_outputs(outputs, joined, kwargs, version.landing())
         else:
-            self._state = getattr(self._state, "_make", type(self._state))(states)
-        self._until_snapshot -= 1
-        if places == ((0,),) and len(rest) == 2:
-            return rest[1]
-        return pairing.without_items(rest, places)
+            joined = store_steps.with_state(step, version.state, args)
+            outcome = step._executor.run_cached(joined, kwargs, version.landing())
+        if outcome is None:
+            return self._run_atomically(method, step, args, kwargs)
+        self._version = version.next()
+        return outcome
+
+    def _run_atomically(self, method: str, step: StepLike, args: Args, kwargs: Kwargs) -> Outcome:
+        def bind(consuming: bool) -> Call:
+            if consuming and self._current().is_lent:
+                self._spare_held_arrays()
+            joined = store_steps.with_state(step, self._current().state, args)
+            return step.__stateops_call__(joined, kwargs, consuming)
+
+        def commit(outcome: Outcome) -> None:
+            self._current().follow_with(outcome.states)
+            self._current()  # lets go of the old version
+
+        _require_eager(method)
+        return run_atomically(bind, commit)
+
+    def _get_ready(self) -> Version:
+        """Does what must come before the next step."""
+        self._refuse_edits()
+        self._current().loan = None
+        if self._every and self._current().steps >= self._snapshot_due:
+            self._save(self._every)
+        return self._current()
+
+    def _spare_held_arrays(self) -> None:
+        state = self._current().state
+        if copies := sparing.copies_of_held(jax.tree.leaves(state)):
+            state = boxes.map_arrays(lambda _, x: copies.get(id(x), x), state, "state")
+        self._replace(state)
+
+    def _update_objects(self, fun: Callable[..., object], args: Args, kwargs: Kwargs) -> None:
+        def take() -> tuple[Version, PyTree]:
+            version = self._current()
+            version.is_lent = True  # `fun` may keep the arrays, even if it raises
+            # Under a signal handler, the step that it interrupted may be about to take them.
+            return version, self._copy_of_state() if self._busy else new_containers(version.state)
+
+        version, old = uninterrupted(take)
+        new = store_steps.updated(fun, new_containers(old), args, kwargs)
+        new = private_copy(new, "state", keep=set(map(id, jax.tree.leaves(old))))
+        successor = Version.of(placed_like(new, old), version.steps, is_lent=True)
+        version.successors.append(successor)
+        if version.successors[0] is not successor:
+            raise RuntimeError(
+                "The store changed while Store.update ran its function, so the update wasn't made."
+            )
+        self._current()
 
     def _save(self, every: int) -> None:
+        def take() -> Snapshot:
+            return Snapshot.of(self._current().state, on_host=self._snapshot_on == "host")
+
         # Waiting shows a failure that is still in flight, before it can replace a good snapshot.
-        jax.block_until_ready(self._state)
-        placements: list[Placement] = []
-
-        def keep(_: KeyPath, x: Array) -> Array:
-            placements.append(placement_of(x))
-            return _to_host(x) if self._snapshot_on == "host" else fresh(x)
-
-        copy = uninterrupted(lambda: boxes.map_arrays(keep, self._state))
-        self._saved, self._until_snapshot = (jax.block_until_ready(copy), placements), every
+        _wait_for(self._current().state)
+        snapshot = uninterrupted(take)
+        jax.block_until_ready(snapshot.state)
+        self._saved, self._snapshot_due = snapshot, self._current().steps + every
 
     def _explain_loss(self, error: Exception) -> None:
-        if not any(map(_is_lost, jax.tree.leaves(self._state))):
+        if not any(map(is_lost, jax.tree.leaves(self._current().state))):
             return
         fix = "Call store.restore(state); Store(state, snapshot_every=n) would keep one for you."
         if self._saved:
@@ -292,34 +381,14 @@ class Store(Displayed, Generic[State]):
         )
 
 
-def _require_callable(method: str, fun: Any) -> None:
-    if not callable(fun):
-        raise TypeError(f"Store.{method} needs a function of the state; got {fun!r}.")
-
-
-def _compile(method: str, fun: Any) -> StepLike:
-    """The step with which the store's `method` runs `fun`."""
-    _require_callable(method, fun)
-    if compat.has_shardings(fun):
-        raise TypeError(
-            "A Store can't apply the shardings of a jax.jit function to its state. Compile the "
-            "step with stateops.jit instead, which takes the same options."
-        )
-    options = compat.static_options(fun)
-    if method == "run":
-        return jit(fun, **options)
-    if method == "update":
-        return fun if is_step(fun) else Step(Executor(fun, (0,), ((),), options))
-
-    def evaluate(nothing: tuple[()], state: PyTree, /, *args: Any, **kwargs: Any) -> Any:
-        return nothing, fun(boxes.unbox_ties(state), *args, **kwargs)
-
-    evaluate.__name__ = name_of(fun)
-    if isinstance(fun, Step):
-        options = fun.__stateops_call__((), {}).executor.arguments.static_options
-    if options:
-        options["static_argnums"] = [i + (i >= 0) for i in options["static_argnums"]]
-    return Step(Executor(evaluate, (0,), ((0,),), options))
+def _wait_for(state: PyTree) -> None:
+    """Waits for the arrays, but for any that a signal handler has consumed meanwhile."""
+    for leaf in jax.tree.leaves(state):
+        try:
+            jax.block_until_ready(leaf)
+        except RuntimeError:
+            if not leaf.is_deleted():
+                raise
 
 
 def _require_eager(method: str) -> None:
@@ -336,44 +405,3 @@ def _refuse_in_callback(method: str) -> None:
             f"Store.{method} was called from a callback, and would wait for the step that is "
             "waiting for that callback. Pass the callback the arrays that it needs."
         )
-
-
-def _copy(state: PyTree, name: str) -> PyTree:
-    if boxes.is_lone_static(state):
-        raise TypeError(
-            f"{name} must be a pytree of arrays; got a {type(state).__name__}. Load a checkpoint "
-            "first, and register a class of your own with jax.tree_util.register_dataclass."
-        )
-
-    def copy(path: KeyPath, leaf: Any) -> Array:
-        if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
-            raise TypeError(f"{name}{keystr(path)} is abstract, and a Store needs real arrays.")
-        require_alive(leaf, f"{name}{keystr(path)}")
-        return fresh(preparation.strong_leaf(name, path, leaf))
-
-    return jax.block_until_ready(boxes.map_arrays(copy, state))
-
-
-def _placed_like(state: PyTree, old: PyTree) -> PyTree:
-    before = dict(jax.tree.leaves_with_path(old))
-
-    def leaf(path: Any, x: Array) -> Array:
-        if x.committed or getattr(before.get(path), "shape", None) != x.shape:
-            return x
-        return place(x, placement_of(before[path]))
-
-    return boxes.map_arrays(leaf, state)
-
-
-def _to_host(x: Array) -> Array:
-    """A copy of `x` in host memory, sharded as `x` is: each process keeps its own part."""
-    host = place(x, Placement(x.sharding.with_memory_kind("pinned_host")))
-    return fresh(host) if host.sharding == x.sharding else host
-
-
-def _is_lost(leaf: object) -> bool:
-    try:
-        jax.block_until_ready(leaf)
-    except (RuntimeError, ValueError):
-        return True
-    return False

@@ -8,12 +8,12 @@ import jax
 from jax import Array
 from jax.tree_util import KeyPath, keystr
 
-from stateops._core import boxes
 from stateops._core.arrays import as_array, conform, describe
-from stateops._core.boxes import Static, Tie, is_box, is_leaf, is_variable
+from stateops._core.trees import NUMBERS, children_with_keys, is_leaf, is_static
 from stateops._core.types import PyTree
 from stateops._ops.resources import Resources
 from stateops._steps import pairing
+from stateops._steps.account.boxes import Static, Tie, is_box
 
 
 @jax.tree_util.register_static
@@ -58,7 +58,7 @@ def match(
         (argument, *path), was = key[0], old.get(key)
         root = names[argument.idx]
         name = root + keystr(tuple(path))
-        if is_box(was) or (was is None and boxes.is_static(leaf)):
+        if is_box(was) or (was is None and is_static(leaf)):
             _require_unchanged(step, name, key[0], was or Static(leaf), leaf)
             leaves.append(Static(leaf))
             continue
@@ -79,9 +79,9 @@ def match(
 
 
 def _require_unchanged(step: str, name: str, path: KeyPath, old: Static, new: Any) -> None:
-    if old == Static(new):
+    if (is_static(new) or type(new) in NUMBERS) and old == Static(new):
         return
-    if not boxes.is_static(old.value):
+    if not is_static(old.value):
         raise NumberChanged(path)
     raise ValueError(
         f"Step {step} changes {name} from {old.value!r} to {new!r}. A leaf that isn't an array or "
@@ -91,7 +91,7 @@ def _require_unchanged(step: str, name: str, path: KeyPath, old: Static, new: An
 
 def _children(node: Any) -> tuple[dict[Any, Any], Any]:
     static = jax.tree_util.flatten_one_level(node)[1]
-    return pairing.numbered(boxes.children_with_keys(node)), static
+    return pairing.numbered(children_with_keys(node)), static
 
 
 def _compare(
@@ -136,27 +136,3 @@ def _compare(
         )
     for key, child in before.items():
         _compare(step, root, (*path, key[0]), child, after[key], variables)
-
-
-def variables_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """The leaves of each mutable variable among the arguments, such as an NNX one, by path."""
-    return {
-        name + keystr(path): jax.tree.leaves(x)
-        for name, tree in (("args", args), ("kwargs", kwargs))
-        for path, x in jax.tree.leaves_with_path(tree, is_leaf=is_variable)
-        if is_variable(x)
-    }
-
-
-def refuse_lost_writes(
-    step: str, before: Mapping[str, list[Any]], after: Mapping[str, list[Any]], result: PyTree
-) -> None:
-    """Refuses a write to a variable outside the state, unless the step returns the new value."""
-    returned = set(map(id, jax.tree.leaves(result)))
-    for path, leaves in after.items():
-        if not set(map(id, leaves)) <= returned.union(map(id, before.get(path, ()))):
-            raise ValueError(
-                f"Step {step} writes to the Variable {path}, which isn't in its state, so the "
-                "write would be lost. Move its module into the state, as in "
-                "stateops.nnx.as_step(fun)((model, rngs), x)."
-            )

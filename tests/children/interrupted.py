@@ -1,9 +1,11 @@
 """Sends itself signals while it runs steps, and prints what survived."""
 
+import faulthandler
 import json
 import os
 import random
 import signal
+import tempfile
 import threading
 
 import jax
@@ -72,7 +74,7 @@ def pre_empted():
     return [whole, sum(map(is_whole, saved)), signal.getsignal(signal.SIGTERM) is handler]
 
 
-def nnx_loop():
+def nnx_loop(with_key):
     """The same for modules under `as_step`, with no store. None if NNX can't be imported."""
     try:
         from stateops.nnx import as_step, nnx
@@ -85,17 +87,41 @@ def nnx_loop():
             variable[...] += 1
 
     model = nnx.Dict(counts=nnx.List([nnx.Variable(jnp.zeros(64)) for _ in range(20)]))
-    values = lambda: {"counts": [x.get_value() for x in model.counts]}  # noqa: E731
-    return survivals(200, lambda: (lambda: advance(model), values))
+    model.key = nnx.Variable(jax.random.key(0) if with_key else jnp.zeros(2))
+    seen = []
+
+    def values():
+        return {"counts": [x.get_value() for x in model.counts], "key": model.key.get_value()}
+
+    def handler(*_):
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        seen.append(is_whole(values()))
+        raise SystemExit
+
+    signal.signal(signal.SIGTERM, handler)
+    whole = survivals(200, lambda: (lambda: advance(model), values), SystemExit, signal.SIGTERM)
+    return [whole, sum(seen[-200:])]
 
 
-def without():
+def without(recover=lambda state: state, step=step):
     box = [new_state()]
 
     def advance():
         box[0], _ = step(box[0])
 
-    return advance, lambda: box[0]
+    return advance, lambda: recover(box[0])
+
+
+@so.jit
+def printing_step(state):
+    """JAX dispatches a program with an effect from Python."""
+    jax.debug.callback(int)
+    return step(state)
+
+
+def printing_store():
+    store = so.Store(new_state())
+    return lambda: store.run(printing_step), lambda: store.state
 
 
 def during_compile():
@@ -145,24 +171,35 @@ def disguised():
 
 
 def with_own_handler():
+    """A handler that is set in C over Python's must stay, and one in Python must wait its turn."""
     events, store = [], so.Store(0)
 
     def signal_inside():
         interrupt()
-        events.append("step done")
+        events.append("callback done")
 
-    def handler(*_):
-        events.append("handled")
+    def calling(count):
+        jax.debug.callback(signal_inside)
+        return count + 1
 
-    signal.signal(signal.SIGINT, handler)
-    with jax.disable_jit():
-        store.run(lambda state: (state, signal_inside()))
-    return [*events, signal.getsignal(signal.SIGINT) is handler]
+    signal.signal(signal.SIGINT, lambda *_: events.append(int(store.state)))
+    with tempfile.TemporaryFile() as dump:
+        faulthandler.register(signal.SIGINT, dump, chain=True, all_threads=False)
+        store.run(calling)
+        jax.effects_barrier()
+        size = dump.tell()
+        interrupt()
+        return [*events, 0 < size < dump.tell()]
 
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores SIGINT
     results = {"store": survivals(200, with_store), "disguised": disguised()}
-    results |= {"pre-empted": pre_empted(), "nnx": nnx_loop()}
-    results["plain"] = survivals(50, without, (KeyboardInterrupt, ValueError))
+    results |= {"pre-empted": pre_empted(), "nnx": [nnx_loop(False), nnx_loop(True)]}
+    results["plain"] = survivals(50, without)
+    results["recovered"] = survivals(200, lambda: without(so.recover))
+    results["effects"] = [
+        survivals(200, printing_store),
+        survivals(200, lambda: without(so.recover, printing_step)),
+    ]
     print(json.dumps(results | {"compile": during_compile(), "handler": with_own_handler()}))

@@ -1,5 +1,6 @@
 import dataclasses
 import gc
+import logging
 import weakref
 
 import jax
@@ -42,15 +43,22 @@ def train(model, optimizer, x):
     return loss
 
 
+class Config:
+    def __init__(self):
+        self.extra, self.more, self.array = 0, [], jnp.zeros(())
+
+
 class Counter(nnx.Module):
     def __init__(self):
         self.count = nnx.Variable(jnp.zeros(3), by=1)
         self.factor, self.table, self.extras = 1, jnp.zeros(3), nnx.List()
         self.offsets, self.flags, self.named = [0], set(), nnx.data({"a": nnx.Variable(0.0)})
+        self.config, self.log = Config(), logging.getLogger(__name__)
 
 
 def count(m):
     extra = sum(x[...] for x in [*m.extras, *m.named.values()]) + sum(m.offsets) + len(m.flags)
+    extra += m.config.extra + sum(m.config.more) + m.config.array
     m.count[...] += m.factor * m.count.by + m.table + extra + getattr(m, "new", 0)
     return m.count[...][0]
 
@@ -101,6 +109,9 @@ CHANGES = {
     "static set": lambda m: m.flags.update(range(10)),
     "dict item": lambda m: m.named.update(a=nnx.Variable(10.0)),
     "dict key": lambda m: m.named.update(b=m.named.pop("a"), c=nnx.Variable(10.0)),
+    "configuration": lambda m: setattr(m.config, "extra", 10),
+    "nested configuration": lambda m: m.config.more.append(10),
+    "configured array": lambda m: setattr(m.config, "array", jnp.full((), 10.0)),
     "update": lambda m: nnx.update(m, {"count": jnp.full(3, 12.0)}),
 }
 
@@ -199,10 +210,9 @@ def test_bad_states_are_refused():
     with pytest.raises(TypeError, match="needs a function"):
         as_step(Tied())
     m = Counter()
-    clone = nnx.clone(step(m)[0])
-    step(m)
-    with pytest.raises(RuntimeError, match=r"stale state\.count: step count consumed it"):
-        step(clone)
+    so.jit(lambda x: x + 1)(step(m)[0].count[...])
+    with pytest.raises(RuntimeError, match=r"stale state\.count: step <lambda> consumed it"):
+        step(m)
 
 
 @pytest.mark.parametrize("options", [{"static_argnames": "times"}, {"static_argnums": 1}])

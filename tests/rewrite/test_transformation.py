@@ -61,16 +61,13 @@ def test_it_refuses_what_is_not_a_function():
         so.in_place(table())
 
 
-def test_an_argument_that_is_changed_must_be_returned():
+def test_an_argument_that_is_changed_is_still_updated_in_place():
     def change(state, i):
         state["x"], row = step(state["x"], i)
         return row
 
     assert_cured(lambda state, i: (state, change(state, i)), ({"x": table()}, 3))
-    state = {"x": table()}
-    with pytest.warns(UserWarning, match="Return the objects that it changes"):
-        so.in_place(change)(state, 3)
-    assert_equal(state["x"], step(table(), 3)[0])
+    so.assert_in_place(lambda state, i: (state, so.in_place(change)(state, i)), {"x": table()}, 3)
 
 
 def test_a_step_stays_a_step_with_its_options():

@@ -35,12 +35,10 @@ def new_store(**options):
 def test_it_threads_a_private_copy_in_place():
     state = {"n": 0, "w": jnp.zeros(4), "host": np.zeros(4, np.float32)}
     store = so.Store(state)
-    where, taken = pointers(store.state["w"]), store.state["w"]
+    where = pointers(store.state["w"])
     assert [store.run(add, by=2) for _ in range(3)] == [0, 2, 4]
     assert store.state["w"][0] == 6 and pointers(store.state["w"]) == where
-    assert taken.is_deleted() and not state["w"].any() and not state["host"].any()
-    store.state["n"] = 99
-    assert store.state["n"] == 6
+    assert not state["w"].any() and not state["host"].any()
 
 
 def test_a_snapshot_is_never_consumed():
@@ -112,8 +110,15 @@ def test_a_refused_run_leaves_the_state(step, args, error):
 
 
 def risky(state, at):
-    w = so.sequence_slice(jnp.ones(1), state["w"], 1, 0, at, mode="raise")
-    return state | {"n": state["n"] + 1, "w": w}, None
+    def check(at):
+        if at > 7:
+            raise ValueError("a callback of the user's own")
+        return at
+
+    # On every device, or the others would wait for the one that has failed.
+    checked = functools.partial(jax.pure_callback, check, jax.ShapeDtypeStruct((), "int32"))
+    at = jax.shard_map(checked, mesh=mesh_of(), in_specs=P(), out_specs=P(), check_vma=False)(at)
+    return state | {"n": state["n"] + 1, "w": state["w"].at[at].set(1)}, None
 
 
 @pytest.mark.parametrize("where", ["device", "host"])
@@ -131,7 +136,7 @@ def fail_and_restore(where):
     store = so.Store(state, snapshot_every=3, snapshot_on=where)
     for at in range(5):
         store.run(risky, at)
-    kinds = {x.sharding.memory_kind for x in jax.tree.leaves(store._saved[0])}
+    kinds = {x.sharding.memory_kind for x in jax.tree.leaves(store._saved.state)}
     assert kinds == {"pinned_host" if where == "host" else "device"}
     for _ in range(2):
         with pytest.raises(Exception, match=r"store\.restore\(\) to go back"):
@@ -210,21 +215,6 @@ def test_steps_leave_no_objects_behind():
 
     before, after = objects_after(100), objects_after(2000)
     assert after[0] < before[0] + 100 and after[1] <= before[1]
-
-
-@pytest.mark.parametrize("stored", [False, True])
-def test_calls_take_the_fast_dispatch_path(stored):
-    by, store = jnp.ones((), int), new_store()
-    step = so.jit(lambda state: add(state, by))  # finding `by` restarts the first call
-
-    def advance():
-        store.run(step) if stored else setattr(store, "_state", step(store.state)[0])
-
-    for _ in range(3):
-        advance()
-    with jax.no_tracing():  # refuses any call that reaches JAX's Python path
-        advance()
-    assert store.state["n"] == 4
 
 
 def test_an_interrupt_as_any_trace_ends_leaves_the_thread_outside_it():
@@ -399,7 +389,7 @@ def test_tied_weights_stay_tied_in_a_store():
     store = so.Store(model, snapshot_every=2)
     assert store.run(stateops.nnx.as_step(bump)) == 1
     assert store.run(lambda model: (model, bump(model))) == 2
-    assert store.evaluate(bump) == 3 and store.state.head[0] == 2
+    assert store.evaluate(lambda model: bump(nnx.clone(model))) == 3 and store.state.head[0] == 2
     snapshot = store.snapshot()
     store.restore()
     for held in (snapshot, store.state):

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import keystr
 
-from stateops._core import bits, boxes
+from stateops._core import bits, trees
 from stateops._core.arrays import (
     as_array,
     broadcasts_to,
@@ -24,7 +24,7 @@ from stateops._core.arrays import (
 from stateops._core.checks import Indices, are_known
 from stateops._core.ownership import fresh
 from stateops._core.placement import place, placement_of, replicated
-from stateops._core.tracing import is_eager, vary_like
+from stateops._core.tracing import is_eager, using_mesh, vary_like
 from stateops._core.types import ArrayInput, PyTree, Tree
 from stateops._core.unchecked import unchecked_indices
 from stateops._ops.assign import overwrite
@@ -124,10 +124,10 @@ class _Parts:
     def __init__(self, subtree: PyTree, name: str, index: tuple[Any, ...] | None) -> None:
         self._name = name
         self._tree: Any
-        leaves, self._tree = jax.tree.flatten_with_path(boxes.box_statics(subtree), boxes.is_box)
+        leaves, self._tree = jax.tree.flatten_with_path(subtree)
         self._leaves = [
-            x.value if boxes.is_box(x) else _Part(x, name + keystr(path), index)
-            for path, x in leaves
+            x if static else _Part(x, name + keystr(path), index)
+            for (path, x), static in zip(leaves, trees.which_are_static(subtree), strict=True)
         ]
 
     def read(self) -> PyTree:
@@ -151,7 +151,7 @@ class _Parts:
     def _for_each_leaf(self, value: PyTree) -> list[Any]:
         """The item of `value`, which may be a prefix of the subtree, for each leaf."""
         numbers = self._tree.unflatten(range(len(self._leaves)))
-        if boxes.is_leaf(numbers) and isinstance(value, list | tuple):
+        if trees.is_leaf(numbers) and isinstance(value, list | tuple):
             return [value]
         tree: Any
         items, tree = jax.tree.flatten(
@@ -243,7 +243,7 @@ def _add_to_rows(x: Array, index: Array, addends: Array) -> Array:
 def _on_mesh(method: Any, *args: Any) -> Array:
     """Calls a method of a `_Part`. Outside `jit`, an explicit sharding needs its mesh to be set."""
     mesh = getattr(method.__self__.x.sharding, "mesh", None) if is_eager() else None
-    with jax.set_mesh(mesh) if mesh and mesh.explicit_axes else contextlib.nullcontext():
+    with using_mesh(mesh) if mesh and mesh.explicit_axes else contextlib.nullcontext():
         return method(*args)
 
 

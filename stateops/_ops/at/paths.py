@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.tree_util import GetAttrKey
 
-from stateops._core.boxes import children_with_keys, is_leaf
+from stateops._core.trees import children_with_keys, is_leaf
 from stateops._core.types import PyTree
 from stateops._ops.resources import Resources, replaced
 
