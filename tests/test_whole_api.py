@@ -176,8 +176,13 @@ TABLE |= {
 }
 TABLE |= {
     f"{name}, quantised": dataclasses.replace(TABLE[name], state=quantised)
-    for name in ("KVCache.append", "KVCache.attend", "KVCache.reorder")
+    for name in ("KVCache.attend", "KVCache.reorder", "KVCache.truncate")
 }
+TABLE["KVCache.append, quantised"] = dataclasses.replace(
+    TABLE["KVCache.append"],
+    call=lambda s, x, i: TABLE["KVCache.append"].call(s, jax.lax.stop_gradient(x), i),
+    state=quantised,
+)
 # These take no arrays into a program, or are tested as the means of the properties below.
 NOT_OPERATIONS = """assert_in_place draw_sequence_slice explain forward_mode in_place jit
 which_implementation KVCache.create PagedKVCache.create RingBuffer.create"""

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from stateops._buffers import quantized, sequences
+from stateops._buffers import padding, quantized, reads, sequences
 from stateops._core import bits
 from stateops._core.arrays import (
     as_array,
@@ -115,7 +115,9 @@ class Cache(sequences.Rows, Displayed):
         if mode is None and all(map(is_known, jax.tree.leaves((self, n, layer)))):
             with jax.ensure_compile_time_eval():
                 self._room_rule()(*map(np.array, sequences.room(self, n, layer, k.shape[-3])))
-        return sequences.append(self, k, v, n, layer, checked=mode is None)
+        result = sequences.append(self, k, v, n, layer, checked=mode is None)
+        padding.note_append(self.lengths, result.lengths, k, n, layer)
+        return result
 
     def attend(
         self,
@@ -184,8 +186,12 @@ class Cache(sequences.Rows, Displayed):
         }
         static = bool(causal), window if isinstance(window, int) else None, _read_soft_cap(soft_cap)
         options = Options(self.capacity, self.value_dim, *static, implementation)
-        n, layer = self._read_counts(n, q), self._read_layer(layer)
-        return sequences.attend(self, q, n, layer, given, options)
+        layer = self._read_layer(layer)
+        if n is None and causal and q.ndim == 4:
+            padding.require_none(self.lengths, q.shape[1], layer)
+        result = sequences.attend(self, q, self._read_counts(n, q), layer, given, options)
+        reads.note(self, result)
+        return result
 
     def mask(
         self, queries: int, n: ArrayInput | None = None, *, layer: ArrayLike | None = None
@@ -202,38 +208,38 @@ class Cache(sequences.Rows, Displayed):
             them. A query sees nothing if it is padding or its own row isn't in the cache.
         """
         self._check()
-        queries = static_size(queries, "queries")
-        return sequences.mask(self, self._read_n(n, queries), self._read_layer(layer), queries)
+        queries, layer = static_size(queries, "queries"), self._read_layer(layer)
+        if n is None:
+            padding.require_none(self.lengths, queries, layer)
+        return sequences.mask(self, self._read_n(n, queries), layer, queries)
 
     def reset(self, slots: ArrayInput | None = None) -> Self:
         """Returns the cache with `slots` empty, and their `dropped` at 0.
 
-        No row is cleared, but what the slots held, NaN included, reaches no later result.
+        Their rows are erased, except those that another slot shares.
 
         Args:
             slots: An index, a vector of them, or a boolean for each slot. `None` means all.
         """
         self._check()
-        return sequences.reset(self, self._read_slots(True if slots is None else slots, "slots"))
+        chosen = self._read_slots(True if slots is None else slots, "slots")
+        return self._changed(sequences.reset, chosen)
 
     def truncate(self, lengths: ArrayInput) -> Self:
         """Returns the cache as if only the first `lengths[i]` rows had been appended to slot `i`.
 
         Dropped rows count: they are the end of the sequence, and the first to go. To take back `r`
         rows, pass `jnp.maximum(cache.lengths + cache.dropped - r, 0)`. A shorter slot stays.
+        The rows that go are erased.
 
         Args:
             lengths: For each slot, or for all. A stacked cache also takes `[slots, layers]`.
         """
         self._check()
-        shape = (
-            self.lengths.shape
-            if known_or_traced(lengths, "lengths")[0].ndim == 2
-            else (self.slots,)
-        )
-        return sequences.truncate(
-            self, bounded_integers(lengths, "lengths", shape, MAX_INDEX, "it counts rows")
-        )
+        by_layer = known_or_traced(lengths, "lengths")[0].ndim == 2
+        shape = self.lengths.shape if by_layer else (self.slots,)
+        most = bounded_integers(lengths, "lengths", shape, MAX_INDEX, "it counts rows")
+        return self._changed(sequences.truncate, most)
 
     def copy_slot(self, source: ArrayLike, to: ArrayInput) -> Self:
         """Returns the cache with the sequence in slot `source` also in the slots `to`.
@@ -248,7 +254,7 @@ class Cache(sequences.Rows, Displayed):
         source = bounded_integers(
             source, "source", (), self.slots - 1, f"there are {self.slots} slots"
         )
-        return sequences.copy_slot(self, source, self._read_slots(to, "to"))
+        return self._changed(sequences.copy_slot, source, self._read_slots(to, "to"))
 
     def reorder(self, parents: ArrayInput) -> Self:
         """Returns the cache in which slot `i` has the sequence of slot `parents[i]`, for beams.
@@ -261,7 +267,17 @@ class Cache(sequences.Rows, Displayed):
         self._check()
         why = f"there are {self.slots} slots"
         parents = bounded_integers(parents, "parents", (self.slots,), self.slots - 1, why)
-        return sequences.reorder(self, parents.reshape(-1))
+        return self._changed(sequences.reorder, parents.reshape(-1))
+
+    def _changed(self, method: Callable[..., Self], *args: Indices) -> Self:
+        """`method(self, *args)`, for one that erases or overwrites rows."""
+
+        def change(cache: Self) -> Self:
+            result = method(cache, *args)
+            padding.carry_over(self.lengths, result.lengths)
+            return result
+
+        return reads.changed(self, change)
 
     @abc.abstractmethod
     def _keys(self) -> quantized.Stored:

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from stateops._buffers import quantized, slot_rows
 from stateops._buffers.cache import Cache
 from stateops._buffers.quantized import Stored
-from stateops._buffers.sequences import at_layer, spec_of
+from stateops._buffers.sequences import at_layer, by_layer, spec_of
 from stateops._core import bits
 from stateops._core.checks import Indices, Rule, Violation
 from stateops._core.indices import static_size
@@ -32,7 +32,7 @@ class KVCache(Cache):
 
     Attributes:
         stored_k: `[slots, heads, capacity, head_dim]`, or `[slots, heads, layers, capacity,
-            head_dim]` if stacked. Rows past a slot's length are stale: read them through `k`. With
+            head_dim]` if stacked. Rows past a slot's length mean nothing, so read `k`. With
             `storage`, it holds `codes` of that shape, and `scales` with a last axis of 1.
         stored_v: The same for the values.
         lengths: The rows in each slot: int32 `[slots]`, or `[slots, layers]` if stacked.
@@ -77,7 +77,7 @@ class KVCache(Cache):
             dtype: A floating dtype for the keys and values.
             value_dim: The size of a head of values. `None` means `head_dim`.
             storage: `int8` or a float8, to keep rows in that type, with a scale for each row and
-                head. They are still given in `dtype`, and get no gradient.
+                head. They are still given in `dtype`, and can't be differentiated.
             layers: Stacks this many layers in one cache, to be the carry of a `scan` over them.
                 `append`, `attend` and `mask` then take a `layer`; the rest act on every layer.
             sharding: How to spread `(slots, heads)` over a mesh, such as `P("data", "model")`.
@@ -142,11 +142,13 @@ class KVCache(Cache):
         return self._map(write, rows), fits
 
     def _release(self, lengths: Array) -> Self:
-        return self
+        n, starts = (by_layer(self.lengths) - lengths)[..., None], lengths[..., None]
+        return self._map(lambda x: slot_rows.erase(_rows(x), n, starts).reshape(x.shape))
 
     def _take(self, parents: Array, moves: Array, lengths: Array) -> Self:
         n = jnp.where(moves[:, None], lengths, 0)
-        return self._map(lambda x: slot_rows.take(_rows(x), parents, n).reshape(x.shape))
+        taken = self._map(lambda x: slot_rows.take(_rows(x), parents, n).reshape(x.shape))
+        return taken._release(jnp.minimum(lengths, by_layer(self.lengths)))
 
     def _map(self, fun: Any, *others: Any) -> Self:
         k, v = jax.tree.map(fun, (self.stored_k, self.stored_v), *others)

@@ -1,10 +1,10 @@
 """Which pages each slot holds, and which are free. Each layer has a pool of its own.
 
-A slot's entries after the pages that its length needs are stale. No operation here takes a pass
-over the pool, except to clear one small array.
+Only a slot's entries for the rows that it holds mean anything. No operation here takes a pass over
+the pool, except over arrays of one integer for each page.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,10 +12,12 @@ from jax import Array, lax
 
 from stateops._buffers import slot_rows
 from stateops._core.ordering import finished
+from stateops._core.repeats import last_entries
 from stateops._core.unchecked import unchecked_indices
 
-_CLIP: dict[str, Any] = {"mode": "clip", "wrap_negative_indices": False}
-_DROP: dict[str, Any] = _CLIP | {"mode": "drop"}
+_FEW_SLOTS = 64  # up to this many, comparing every pair is faster than a sort or a prefix sum
+
+Index = tuple[Array | np.ndarray, ...]
 
 
 class Plan(NamedTuple):
@@ -28,37 +30,50 @@ class Plan(NamedTuple):
     copied: Array  # `[slots]`: whether that one is shared, and so is copied to `pages[:, 0]`
 
 
+class Unused(NamedTuple):
+    """Parts of pages that no slot holds, as two vectors."""
+
+    pages: Array  # numbered through the pools of all the layers, or -1 for none
+    first: Array  # the row of the page at which the part begins
+
+
 class PageTable(NamedTuple):
     table: Array  # `[slots, layers, entries]`
     references: Array  # `[layers, pages]`: how many slots hold each page
     free: Array  # `[layers, pages]`: a stack of the pages that none holds
     free_count: Array  # `[layers]`: its height
+    size: int  # the rows in a page
+
+    @property
+    def no_page(self) -> int:
+        """One past the last page, where a write is dropped."""
+        return self.free.shape[1]
 
     @unchecked_indices
-    def plan(self, layer: Array, lengths: Array, n: Array, size: int, most: int) -> Plan:
+    def plan(self, layer: Array, lengths: Array, n: Array, most: int) -> Plan:
         """Serves the slots in order, each with up to `n <= most` rows, until the pool is empty."""
-        slots, (entry, within) = np.arange(len(n), dtype=np.int32), split(lengths, size)
-        last = self.table.at[slots, layer, entry].get(**_CLIP)
+        slots, size = np.arange(len(n), dtype=np.int32), self.size
+        entry, within = split(lengths, size)
+        last = _get(self.table, (slots, layer, entry))
         partial = (within > 0) & (n > 0)
         # If all who share a page write to it, the last of them needs no copy.
-        rivals = partial & (last == last[:, None])
-        alone = rivals.sum(1, np.int32) == self.references.at[layer, last].get(**_CLIP)
-        keeps = partial & alone & ~(rivals & (slots > slots[:, None])).any(1)
+        written = jnp.where(partial, jnp.clip(last, 0, self.no_page), self.no_page)
+        rivals = _Rivals(written, last_entries([written], [self.no_page + 1]))
+        all_write = rivals.how_many(partial) == _get(self.references, (layer, last))
+        keeps = partial & all_write & (rivals.last == slots)
         reuses = ((within > 0) & (keeps | ~partial)).astype(np.int32)
         wanted = split(within + n + (size - 1), size)[0] - reuses
-        left = self.free_count[layer] - jnp.where(slots < slots[:, None], wanted, 0).sum(
-            1, np.int32
-        )
+        left = self.free_count[layer] - _sum_before(wanted)
         granted = jnp.clip(left, 0, wanted)
         copies = partial & ~keeps
-        blocked = keeps & (rivals & copies & (granted == 0)).any(1)
+        blocked = keeps & (rivals.how_many(copies & (granted == 0)) > 0)
         fits = jnp.where(blocked, 0, jnp.clip((granted + reuses) * size - within, 0, n))
 
         entries = min((most + 2 * size - 2) // size, self.table.shape[2])
         number = jnp.arange(entries, dtype=np.int32) - reuses[:, None]
         new = (number >= 0) & (number < granted[:, None])
-        taken = self.free.at[layer, left[:, None] - 1 - number].get(**_CLIP)
-        pages = jnp.minimum(jnp.where(new, taken, last[:, None]), self.free.shape[1] - 1)
+        taken = _get(self.free, (layer, left[:, None] - 1 - number))
+        pages = jnp.minimum(jnp.where(new, taken, last[:, None]), self.no_page - 1)
         return finished(Plan(fits, pages, new, last, copies & (granted > 0)))
 
     @unchecked_indices
@@ -69,47 +84,96 @@ class PageTable(NamedTuple):
         pages = jnp.column_stack([plan.pages, plan.last])
         changes = jnp.column_stack([plan.new.astype(np.int32), -plan.copied.astype(np.int32)])
         return self._replace(
-            table=self.table.at[slots[:, None], layer, entries].set(plan.pages, **_DROP),
-            references=self.references.at[layer, pages].add(changes, **_DROP),
+            table=_set(self.table, (slots[:, None], layer, entries), plan.pages),
+            references=_add(self.references, (layer, pages), changes),
             free_count=self.free_count.at[layer].subtract(plan.new.sum(dtype=np.int32)),
         )
 
     @unchecked_indices
-    def take(self, parents: Array, before: Array, after: Array) -> "PageTable":
-        """Has each slot swap its first `before` pages for the first `after` of its parent."""
-        old = finished(self._between(0 * before, before))
+    def take(
+        self, parents: Array, moves: Array, before: Array, after: Array
+    ) -> tuple["PageTable", Unused]:
+        """Gives each slot that `moves` its parent's pages. The lengths are `[slots, layers]`."""
+        old = finished(self._pages(self._holds(before) & moves[:, None, None]))
+        count = jnp.where(moves[:, None], self._pages_for(after), 0)
         # The condition is always false. It makes the write depend on that read, and on those of a
         # `release`, so that XLA doesn't copy the table.
-        after = jnp.where((old.max() > self.free.shape[1]) | (self.free_count.min() < 0), 0, after)
+        count = jnp.where((old.max() > self.no_page) | (self.free_count.min() < 0), 0, count)
         slots = self.table.reshape(len(before), 1, -1, 1)
-        self = self._replace(table=slot_rows.take(slots, parents, after).reshape(self.table.shape))
-        shared = self._between(0 * after, after)
-        references = self.references.at[_layers(shared), shared].add(1, **_DROP)
-        return self._replace(references=references)._drop(old)
+        self = self._replace(table=slot_rows.take(slots, parents, count).reshape(self.table.shape))
+        shared = self._pages(self._holds(after) & moves[:, None, None])
+        references = _add(self.references, (self._layers[:, None], shared), 1)
+        return self._replace(references=references)._give_up(old, after, moves.any())
 
     @unchecked_indices
-    def release(self, keep: Array, held: Array) -> "PageTable":
-        """Has each slot give up the pages from entry `keep` to `held`, both `[slots, layers]`."""
-        return self._drop(finished(self._between(keep, held)))
+    def release(self, before: Array, after: Array) -> tuple["PageTable", Unused]:
+        """Shortens the slots from the lengths `before` to `after`, both `[slots, layers]`."""
+        pages = self._pages(self._holds(before) & ~self._holds(after))
+        return self._give_up(pages, after, (after < before).any())
 
-    def _between(self, first: Array, stop: Array) -> Array:
-        """The table, with one past the last page in place of the other entries."""
-        entry = np.arange(self.table.shape[2], dtype=np.int32)
-        chosen = (first[..., None] <= entry) & (entry < stop[..., None])
-        return jnp.where(chosen, self.table, self.free.shape[1])
+    @property
+    def _layers(self) -> np.ndarray:
+        return np.arange(self.table.shape[1], dtype=np.int32)
 
-    def _drop(self, pages: Array) -> "PageTable":
-        layers, number = _layers(pages), jnp.arange(pages.size, dtype=np.int32).reshape(pages.shape)
-        references = self.references.at[layers, pages].subtract(1, **_DROP)
+    def _pages_for(self, lengths: Array) -> Array:
+        return split(lengths + (self.size - 1), self.size)[0]
+
+    def _holds(self, lengths: Array) -> Array:
+        """Which entries of the table slots of these lengths hold."""
+        return self._pages_for(lengths)[..., None] > np.arange(self.table.shape[2], dtype=np.int32)
+
+    def _pages(self, chosen: Array) -> Array:
+        """The table, with `no_page` in place of the entries that aren't `chosen`."""
+        return jnp.where(chosen, self.table, self.no_page)
+
+    def _give_up(self, pages: Array, lengths: Array, changed: Array) -> tuple["PageTable", Unused]:
+        """Takes a reference from each of `pages`, which leaves the slots with `lengths`.
+
+        A slot may have left rows at the end of a shared page, now or when it copied the page. So if
+        anything has `changed`, the last page of every slot is searched for unused rows.
+        """
+        slots, (entry, within) = np.arange(len(lengths), dtype=np.int32), split(lengths, self.size)
+        last = _get(self.table, (slots[:, None], self._layers, entry))
+        pages, last = finished((pages, jnp.where(changed & (within > 0), last, self.no_page)))
+        at = self._layers[:, None], pages
+        references = _add(self.references, at, -1)
         # Several slots may give up one page at once, and only one of them must free it.
-        owner = jnp.zeros_like(references).at[layers, pages].max(number, **_DROP)
-        unused = references.at[layers, pages].get(mode="fill", fill_value=1) == 0
-        freed = finished(unused & (owner.at[layers, pages].get(**_CLIP) == number))
+        number = jnp.arange(pages.size, dtype=np.int32).reshape(pages.shape)
+        freed = (pages < self.no_page) & (_get(references, at) == 0) & self._is_largest(at, number)
+        # Rows are unused from the end of the longest holder, if no holder has the whole page.
+        at = self._layers, last
+        is_longest = self._is_largest(at, within * len(slots) + slots[:, None])
+        ends = (last < self.no_page) & is_longest & (_get(_add(references, at, -1), at) == 0)
+        freed, ends = finished((freed, ends))
+
         counts = freed.sum(2, np.int32)
         below = self.free_count + jnp.cumsum(counts, 0) - counts
         top = below[..., None] + jnp.cumsum(freed, 2, np.int32) - 1
-        free = self.free.at[layers, jnp.where(freed, top, self.free.shape[1])].set(pages, **_DROP)
-        return PageTable(self.table, references, free, self.free_count + counts.sum(0, np.int32))
+        free = _set(self.free, (self._layers[:, None], jnp.where(freed, top, self.no_page)), pages)
+        free_count = self.free_count + counts.sum(0, np.int32)
+        whole = jnp.where(freed, self._layers[:, None] * self.no_page + pages, -1).ravel()
+        partial = jnp.where(ends, self._layers * self.no_page + last, -1).ravel()
+        unused = Unused(jnp.append(whole, partial), jnp.append(0 * whole, within))
+        return self._replace(references=references, free=free, free_count=free_count), unused
+
+    def _is_largest(self, at: Index, ranks: Array) -> Array:
+        """Which of the distinct `ranks` is the largest of those for its layer and page."""
+        zeros = jnp.zeros_like(self.references)
+        return _get(zeros.at[at].max(ranks, mode="drop", wrap_negative_indices=False), at) == ranks
+
+
+class _Rivals(NamedTuple):
+    """Groups of slots that write to the same page."""
+
+    pages: Array  # `[slots]`
+    last: Array  # the last slot of each slot's group
+
+    def how_many(self, chosen: Array) -> Array:
+        """For each slot, how many of its group are `chosen`."""
+        if len(chosen) <= _FEW_SLOTS:
+            return (chosen & (self.pages == self.pages[:, None])).sum(1, np.int32)
+        counts = _add(jnp.zeros_like(self.last), (self.last,), chosen.astype(np.int32))
+        return _get(counts, (self.last,))
 
 
 def split(rows: Array, size: int) -> tuple[Array, Array]:
@@ -117,5 +181,21 @@ def split(rows: Array, size: int) -> tuple[Array, Array]:
     return lax.div(rows, np.int32(size)), lax.rem(rows, np.int32(size))
 
 
-def _layers(pages: Array) -> np.ndarray:
-    return np.arange(pages.shape[1], dtype=np.int32)[:, None]
+def _sum_before(x: Array) -> Array:
+    """For each slot, the sum of `x` over those before it."""
+    if len(x) <= _FEW_SLOTS:
+        slots = np.arange(len(x), dtype=np.int32)
+        return jnp.where(slots < slots[:, None], x, 0).sum(1, np.int32)
+    return jnp.cumsum(x) - x
+
+
+def _get(x: Array, at: Index) -> Array:
+    return x.at[at].get(mode="clip", wrap_negative_indices=False)
+
+
+def _set(x: Array, at: Index, values: Array) -> Array:
+    return x.at[at].set(values, mode="drop", wrap_negative_indices=False)
+
+
+def _add(x: Array, at: Index, values: Array | int) -> Array:
+    return x.at[at].add(values, mode="drop", wrap_negative_indices=False)

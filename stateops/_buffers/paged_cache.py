@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from stateops._buffers import quantized
 from stateops._buffers.cache import Cache
-from stateops._buffers.page_table import PageTable, Plan, split
+from stateops._buffers.page_table import PageTable, Plan, Unused, split
 from stateops._buffers.quantized import Stored
 from stateops._buffers.sequences import at_layer, by_layer, spec_of
 from stateops._core import bits
@@ -24,7 +24,7 @@ from stateops._core.ordering import after
 from stateops._dispatch.target import target_of
 from stateops._display.summary import Gauge, Summary, peek
 from stateops._ops.copy_within import copy_within
-from stateops._ops.rows import copy_rows, placed_zeros, read_sharding, row_sharding
+from stateops._ops.rows import copy_rows, placed_zeros, read_sharding, row_sharding, zero_rows
 
 _STATIC = {"static": True}
 _MOST_SHOWN = 1 << 18  # entries of the page table to fetch from a device
@@ -174,14 +174,12 @@ class PagedKVCache(Cache):
         layers = self.layers or 1
         references, free = (x.reshape(layers, -1) for x in (self.references, self.free))
         table = self.table.reshape(self.slots, layers, -1)
-        return PageTable(table, references, free, self.free_count.reshape(layers))
+        return PageTable(table, references, free, self.free_count.reshape(layers), self.page_size)
 
     def _with(self, pages: PageTable) -> Self:
-        fields = {name: x.reshape(getattr(self, name).shape) for name, x in pages._asdict().items()}
+        names = "table", "references", "free", "free_count"
+        fields = {name: getattr(pages, name).reshape(getattr(self, name).shape) for name in names}
         return dataclasses.replace(self, **fields)
-
-    def _held(self, lengths: Array) -> Array:
-        return split(by_layer(lengths) + (self.page_size - 1), self.page_size)[0]
 
     def _plan(self, n: Array, layer: Array | None, most: int) -> tuple[Array, Array, Plan]:
         """A valid layer, its lengths, and the plan for `n` more rows."""
@@ -189,7 +187,7 @@ class PagedKVCache(Cache):
         # After a dropped row, a later one would stand at the wrong position.
         n = jnp.where(dropped > 0, 0, jnp.minimum(n, self.capacity - lengths))
         layer = jnp.int32(0) if layer is None else jnp.clip(layer, 0, (self.layers or 1) - 1)
-        return layer, lengths, self._page_table().plan(layer, lengths, n, self.page_size, most)
+        return layer, lengths, self._page_table().plan(layer, lengths, n, most)
 
     def _room(self, n: Array, layer: Array | None, most: int) -> Array:
         return self._plan(n, layer, most)[2].fits
@@ -228,20 +226,30 @@ class PagedKVCache(Cache):
         segments = high - low, (starts - within)[:, None] + low, targets + low - entries * size
         rows = quantized.encode(bits.exactly(interleave)(k, v), self.stored)
         pool = copy_rows(rows, pool, *(x.ravel() for x in segments))
-        stored = jax.tree.map(lambda x, like: x.reshape(like.shape), pool, self.stored)
         pages = self._page_table().allocate(layer, entry, plan)
-        return dataclasses.replace(self._with(pages), stored=stored), plan.fits
+        return self._with(pages)._with_pool(pool), plan.fits
 
     def _flat(self, inner: int) -> Stored:
         """The pool with all but its last `inner` axes merged."""
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[-inner:]), self.stored)
 
     def _release(self, lengths: Array) -> Self:
-        return self._with(self._page_table().release(self._held(lengths), self._held(self.lengths)))
+        pages, unused = self._page_table().release(by_layer(self.lengths), lengths)
+        return self._with(pages)._erased(unused)
 
     def _take(self, parents: Array, moves: Array, lengths: Array) -> Self:
-        counts = (jnp.where(moves[:, None], self._held(x), 0) for x in (self.lengths, lengths))
-        return self._with(self._page_table().take(parents, *counts))
+        pages, unused = self._page_table().take(parents, moves, by_layer(self.lengths), lengths)
+        return self._with(pages)._erased(unused)
+
+    def _erased(self, unused: Unused) -> Self:
+        n = jnp.where(unused.pages < 0, 0, self.page_size - unused.first)
+        pool, starts = self._flat(2), unused.pages * self.page_size + unused.first
+        zeros = jax.tree.map(lambda x: zero_rows(self.page_size, x), pool)
+        return self._with_pool(copy_rows(zeros, pool, n, 0 * n, starts))
+
+    def _with_pool(self, pool: Stored) -> Self:
+        stored = jax.tree.map(lambda x, like: x.reshape(like.shape), pool, self.stored)
+        return dataclasses.replace(self, stored=stored)
 
     def _operands(self) -> dict[str, Any]:
         k, scales = quantized.parts(self._flat(3))

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
 
@@ -64,12 +64,26 @@ def encode(rows: Array, like: Stored) -> Stored:
     """`rows` in the form of `like`. The largest element of a row gets the largest code."""
     if not isinstance(like, Quantized):
         return rows
-    x, dtype = lax.stop_gradient(rows).astype(np.float32), like.codes.dtype
+    x, dtype = _constant(rows).astype(np.float32), like.codes.dtype
     limit = 127.0 if dtype == np.int8 else float(jnp.finfo(dtype).max)
     scales = jnp.abs(x).max(-1, keepdims=True) / limit
     x = jnp.clip(x / jnp.where(scales == 0, 1, scales), -limit, limit)
     codes = (jnp.round(x) if dtype == np.int8 else x).astype(dtype)
     return Quantized(codes, scales, like.row_dtype)
+
+
+@jax.custom_jvp
+def _constant(rows: Array) -> Array:
+    return rows
+
+
+@_constant.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    raise TypeError(
+        "Keys and values can't be differentiated through a cache with quantised storage, since "
+        "rounding has no useful derivative. Train with a cache that has no `storage`, or append "
+        "jax.lax.stop_gradient(k) and jax.lax.stop_gradient(v) to treat them as constants."
+    )
 
 
 def decode(x: Stored) -> Array:

@@ -20,7 +20,7 @@ from stateops._core.checks import Rule, check
 from stateops._core.indices import MAX_INDEX
 from stateops._core.placement import Placement, place, replicated
 from stateops._core.segments import end_to_end
-from stateops._core.tracing import broadcasting, mesh_of
+from stateops._core.tracing import broadcasting, mesh_of, vary_like
 from stateops._ops.attention.case import Operands, Options
 from stateops._ops.attention.primitive import attention
 
@@ -52,11 +52,14 @@ class Rows(abc.ABC):
 
     @abc.abstractmethod
     def _release(self, lengths: Array) -> Self:
-        """Gives up the rows after the first `lengths`."""
+        """Gives up, and erases, the rows after the first `lengths`."""
 
     @abc.abstractmethod
     def _take(self, parents: Array, moves: Array, lengths: Array) -> Self:
-        """Gives each slot that `moves` the `lengths` rows of its parent, or of the one parent."""
+        """Gives each slot that `moves` the `lengths` rows of its parent, or of the one parent.
+
+        What is left of its own rows is erased.
+        """
 
     @abc.abstractmethod
     def _operands(self) -> dict[str, Any]:
@@ -212,8 +215,9 @@ def attend(
 def _chosen(cache: Rows, slots: Array) -> Array:
     """Indices or booleans as a boolean for each slot."""
     if slots.dtype != bool:
-        numbers = jnp.arange(cache.slots, dtype=np.int32)
-        slots = (numbers[:, None] == replicated(slots).reshape(1, -1)).any(1)
+        indices = replicated(slots).reshape(-1)
+        none = vary_like(jnp.zeros(cache.slots, bool), indices)
+        slots = none.at[indices].set(True, mode="drop", wrap_negative_indices=False)
     return _per_slot(slots, cache)
 
 
@@ -227,7 +231,6 @@ def reset(cache: Cache, slots: Array) -> Cache:
 @broadcasting()
 def truncate(cache: Cache, most: Array) -> Cache:
     """Shortens each sequence, with its dropped rows, to `most`."""
-    # Clearing the rows would have XLA copy the cache, in a step that attends and then resets.
     lengths, dropped = by_layer(cache.lengths), by_layer(cache.dropped)
     most = _per_slot(most, cache)[:, None] if most.ndim < 2 else most
     totals = jnp.clip(sharded(most, cache, *spec_of(lengths)), 0, lengths + dropped)

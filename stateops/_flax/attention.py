@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from stateops._buffers import reads
 from stateops._buffers.cache import Cache, read_window
 from stateops._buffers.kv_cache import KVCache
 from stateops._buffers.packing import segment_ids, segment_positions
@@ -215,7 +216,8 @@ def cached(
         mask = jnp.asarray(mask, bool)
     options = {name: getattr(call, name) for name in ("causal", "window", "soft_cap", "sinks")}
     y = cache.attend(by_slot(q), n, layer=layer, mask=by_slot(mask), bias=by_slot(bias), **options)
-    return cache, y.reshape(*q.shape[:-1], -1)
+    # The caller may be a step of its own, after which another one resets slots.
+    return reads.waiting(cache), y.reshape(*q.shape[:-1], -1)
 
 
 def _through_views(

@@ -271,7 +271,8 @@ def test_bad_traced_indices_touch_nothing():
     @jax.jit
     def run(cache, bad):
         cache = cache.append(k, k, layer=bad).append(k, k, -abs(bad), layer=0)
-        return cache.reset(bad).copy_slot(bad, True).copy_slot(0, bad), cache.attend(k, layer=bad)
+        after = cache.reset(bad).copy_slot(bad, True).copy_slot(0, bad)
+        return after, cache.attend(k, 3, layer=bad)
 
     for bad in (-1, 3, 2**30):
         after, out = run(cache, bad)
@@ -281,7 +282,28 @@ def test_bad_traced_indices_touch_nothing():
 
 def test_queries_that_were_never_appended_give_nan():
     cache, k, _ = filled()
-    assert np.isnan(cache.attend(k)).all((1, 2, 3)).tolist() == [False, True, True]
+    assert np.isnan(cache.attend(k, 3)).all((1, 2, 3)).tolist() == [False, True, True]
+
+
+@pytest.mark.parametrize("kind", [so.KVCache, so.PagedKVCache])
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.sweep(2)
+def test_queries_need_the_n_of_a_padded_append(kind, transform):
+    @transform
+    def run(x, n):
+        cache = kind.create(2, 16, 1, 4, layers=2).append(x, x, 3, layer=1).append(x, x, n, layer=0)
+        rebuilt = jax.tree.map(lambda x: x, cache.reorder([1, 0]))
+        for call in (cache.attend, rebuilt.attend, lambda _, layer: cache.mask(3, layer=layer)):
+            with pytest.raises(ValueError, match="Pass the same n"):
+                call(x, layer=0)
+        fine = [cache.attend(x, layer=1), cache.attend(x, layer=0, causal=False)]
+        return [
+            *fine,
+            cache.attend(x[:, :1], layer=0),
+            cache.append(x, x, layer=0).attend(x, layer=0),
+        ]
+
+    assert all(np.isfinite(out).all() for out in run(normal(2, 3, 1, 4), np.array([3, 2])))
 
 
 def test_no_rows_and_no_slots():

@@ -22,9 +22,9 @@ SLOTS, CAPACITY, SIZE, T = 4, 14, 3, 5
 class Lists:
     """One layer. A slot is a list of pages, a page is a list of rows, and sharing is identity."""
 
-    def __init__(self, pages):
-        self.pages, self.held = pages, [[] for _ in range(SLOTS)]
-        self.lengths, self.dropped = [0] * SLOTS, [0] * SLOTS
+    def __init__(self, pages, slots=SLOTS):
+        self.pages, self.held = pages, [[] for _ in range(slots)]
+        self.lengths, self.dropped = [0] * slots, [0] * slots
 
     def references(self):
         return collections.Counter(id(page) for pages in self.held for page in pages)
@@ -73,6 +73,10 @@ views = jax.jit(lambda cache: (cache.k, cache.v))
 def check(cache, layers):
     k, v = (np.array(x).reshape(SLOTS, len(layers), CAPACITY, -1)[..., 0] for x in views(cache))
     np.testing.assert_array_equal(k, -v)
+    paged = isinstance(cache, so.PagedKVCache)
+    held = {row for model in layers for i in range(SLOTS) for row in model.rows(i)}
+    stored = np.abs(np.array(cache.stored if paged else [cache.stored_k, cache.stored_v]))
+    assert set(np.unique(stored).tolist()) - {0} == held
     for j, model in enumerate(layers):
         for i in range(SLOTS):
             assert k[i, j].tolist() == model.rows(i) + [0] * (CAPACITY - model.lengths[i])
@@ -80,7 +84,7 @@ def check(cache, layers):
             assert np.array(getattr(cache, name)).reshape(SLOTS, -1)[:, j].tolist() == getattr(
                 model, name
             )
-        if isinstance(cache, so.PagedKVCache):
+        if paged:
             pool = cache.references, cache.free, cache.free_count
             references, free, (count,) = (np.array(x).reshape(len(layers), -1)[j] for x in pool)
             table = np.array(cache.table).reshape(SLOTS, len(layers), -1)[:, j]
@@ -114,7 +118,7 @@ def test_random_histories(pages, layers, compiles):
                     model.reorder(parents)
         else:
             n, layer = rng.integers(0, T + 1, SLOTS), rng.integers(len(models))
-            x = rng.integers(1, 999, (SLOTS, T)).astype("f")
+            x = rng.integers(1, 99_999, (SLOTS, T)).astype("f") / 128
             for i in range(SLOTS):
                 models[layer].append(i, x[i, : n[i]].tolist())
             x = x if name == "append" else np.resize(x[np.arange(T) < n[:, None]], SLOTS * T)
@@ -243,6 +247,35 @@ def test_sharded_heads_need_no_collective(explicit):
         )
         so.assert_in_place(step := so.jit(step), *args)
         assert not re.findall(r" all-\w+|collective-", step.lower(*args).compile().as_text())
+
+
+@pytest.mark.parametrize("pages", [400, 60])
+@pytest.mark.sweep(1)
+def test_many_slots_share_and_copy_pages_as_a_few_do(pages):
+    slots, rng = 100, np.random.default_rng(0)
+    x, n = rng.random((2, slots, 4, 1, 1), "f"), rng.integers(0, 5, (2, slots))
+    n[0, 20:], parents = 0, rng.integers(0, 25, slots)
+
+    @jax.jit
+    def run(cache):
+        cache = cache.append(x[0], x[0], n[0]).reorder(parents)
+        return cache.append(x[1], x[1], n[1], mode="drop")
+
+    cache, model = (
+        run(so.PagedKVCache.create(slots, CAPACITY, 1, 1, pages=pages, page_size=SIZE)),
+        Lists(pages, slots),
+    )
+    for i in range(slots):
+        model.append(i, x[0, i, : n[0, i], 0, 0].tolist())
+    model.reorder(parents)
+    for i in range(slots):
+        model.append(i, x[1, i, : n[1, i], 0, 0].tolist())
+    k, lengths = np.array(views(cache)[0]), cache.lengths.tolist()
+    assert [k[i, :m, 0, 0].tolist() for i, m in enumerate(lengths)] == [
+        *map(model.rows, range(slots))
+    ]
+    assert cache.free_pages == pages - len(model.references())
+    assert cache.dropped.any() == (pages == 60)
 
 
 def test_an_empty_pool_raises_if_known_and_counts_if_traced():

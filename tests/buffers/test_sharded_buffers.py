@@ -10,6 +10,7 @@ import pytest
 from helpers import mesh_of
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from versions import holds
 
 import stateops as so
 
@@ -116,7 +117,8 @@ def test_a_cache_needs_no_collective_and_no_copy(explicit, shape, slots, heads, 
     assert not re.findall(COLLECTIVE, compiled.as_text())
     shard, memory = cache.stored_k.nbytes // mesh.size, compiled.memory_analysis()
     assert 2 * shard <= memory.alias_size_in_bytes < 3 * shard
-    if dtype == "float32":
+    # Without a barrier, only a collective could make the `truncate` wait for the attention.
+    if dtype == "float32" and holds("a CPU keeps an optimization barrier"):
         assert memory.temp_size_in_bytes < shard / 2
 
 

@@ -53,7 +53,7 @@ def _tile(x: Operands) -> tuple[Any, Any, Array, Array]:
     needs = -(-n // size)
     ends = jnp.cumsum(needs)
     tile = jnp.arange((count + slots * (size - 1)) // size, dtype=np.int32)
-    slot = (ends[:-1] <= tile[:, None]).sum(1, np.int32)
+    slot = jnp.cumsum(jnp.zeros_like(tile).at[ends[:-1]].add(1, mode="drop"))
     t = (tile - (ends - needs)[slot])[:, None] * size + jnp.arange(size, dtype=np.int32)
     return slot, starts[slot, None] + t, t, n[slot, None]
 

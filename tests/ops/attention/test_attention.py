@@ -72,6 +72,7 @@ def test_values_and_gradients(kind, options):
         np.testing.assert_allclose(out, expected, atol=3e-6, err_msg=name)
 
     def loss(q, arrays, rows):
+        rows = jax.lax.stop_gradient(rows) if kind[2] else rows
         return jnp.sin(fill(*kind, *rows).attend(q, N, **arrays, **fixed)).sum()
 
     def moved(by):
@@ -107,6 +108,16 @@ def test_a_quantised_row_is_within_half_a_step(paged, storage, error):
     for given, kept in zip(rows, held, strict=True):
         largest = np.abs(given[0]).max(-1, keepdims=True)
         assert 0 < (np.abs(given[0] - kept[0]) / largest).max() <= error * 1.001
+
+
+@pytest.mark.parametrize("paged", YES_NO)
+def test_quantised_rows_refuse_to_be_differentiated(paged):
+    def loss(v):
+        return create(paged, 1, 4, 1, 4, storage="int8").append(x, v).attend(x).sum()
+
+    x = normal(0, 1, 2, 1, 4)
+    with pytest.raises(TypeError, match=r"no `storage`.*stop_gradient"):
+        jax.jit(jax.grad(loss)).trace(x)
 
 
 def test_quantising_keeps_zeros_and_huge_rows_and_shows_nan():
