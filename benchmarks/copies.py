@@ -18,7 +18,7 @@ from timing import Row, Run, Threaded, race, show
 from workloads import Copy, Workload, decode, idioms, into_slots, torch_idioms, workloads
 
 import stateops as so
-from stateops._core.bits import cpu_converts
+from stateops._xla.versions import cpu_converts
 
 ON_CPU = jax.default_backend() == "cpu"
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 from stateops._buffers import slot_rows
-from stateops._core.ordering import finished
 from stateops._core.repeats import last_entries
 from stateops._core.unchecked import unchecked_indices
+from stateops._xla.ordering import finished
 
 _FEW_SLOTS = 64  # up to this many, comparing every pair is faster than a sort or a prefix sum
 

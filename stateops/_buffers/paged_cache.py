@@ -20,11 +20,10 @@ from stateops._buffers.sequences import at_layer, by_layer, spec_of
 from stateops._core import bits
 from stateops._core.checks import Indices, Rule, Violation
 from stateops._core.indices import static_size
-from stateops._core.ordering import after
-from stateops._dispatch.target import target_of
 from stateops._display.summary import Gauge, Summary, peek
 from stateops._ops.copy_within import copy_within
 from stateops._ops.rows import copy_rows, placed_zeros, read_sharding, row_sharding, zero_rows
+from stateops._xla.ordering import finished
 
 _STATIC = {"static": True}
 _MOST_SHOWN = 1 << 18  # entries of the page table to fetch from a device
@@ -199,7 +198,7 @@ class PagedKVCache(Cache):
             return self, 0 * n
         size, (*_, heads, width) = self.page_size, self.stored.shape
         # The new rows follow from the last layer's attention, whose reads must precede any write.
-        k, waiting = after(k, n, target_of(k).partitioned)
+        waiting, k = finished((n, k))
         if jax.typeof(waiting) == jax.typeof(n):  # in `shard_map`, the table mustn't start to vary
             n = waiting
         layer, lengths, plan = self._plan(n, layer, k.shape[-3])

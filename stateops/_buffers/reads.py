@@ -17,10 +17,9 @@ from jax.interpreters import batching, mlir
 
 from stateops._buffers.notes import Notes
 from stateops._buffers.sequences import Cache, Rows
-from stateops._core.ordering import after
 from stateops._core.primitives import define_lowering, lower_plain
 from stateops._core.tracing import mesh_of
-from stateops._dispatch.target import lowering_target
+from stateops._xla.ordering import after
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,12 +80,9 @@ def _keys(cache: Rows) -> Array:
 
 
 def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: object) -> Sequence[object]:
-    partitioned = lowering_target(platform, ctx).partitioned
-
     def plain(counts: Array, *results: Array) -> list[Array]:
-        # Twice, because XLA removes from a barrier an operand that nothing else uses as it is.
-        for result in (*results, *results):
-            _, counts = after(result, counts, partitioned)
+        for result in results:
+            counts = after(result, counts)
         return [counts]
 
     return lower_plain(plain, mesh_of(*ctx.avals_in), ctx, *operands)

@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from stateops._core import bits, compat
+from stateops._core import bits
 from stateops._core.arrays import is_key
-from stateops._core.ordering import opaque_false
 from stateops._core.placement import replicated
 from stateops._core.tracing import mesh_of
 from stateops._core.types import PyTree
 from stateops._core.unchecked import unchecked_indices
 from stateops._dispatch.target import Target, target_of
 from stateops._ops.rows import copy_rows, on_numbers, zero_rows
+from stateops._xla import versions
+from stateops._xla.ordering import after
 
 _MOST_SCATTERED = 4096  # more consecutive rows than this move much faster as segments
 
@@ -63,8 +64,8 @@ def _uses_indices(ring: RingRows) -> bool:
     XLA then runs a read before a later write, where it would copy the ring for a loop or a kernel.
     """
     dtypes = [x.dtype for x in jax.tree.leaves(ring.stored) if not is_key(x)]
-    exact = all(bits.carrier(x) == x and not bits.cpu_converts(x) for x in dtypes)
-    return compat.CPU_ORDERS_READS and exact and _on_one_cpu(ring)
+    exact = all(bits.carrier(x) == x and not versions.cpu_converts(x) for x in dtypes)
+    return versions.CPU_ORDERS_READS and exact and _on_one_cpu(ring)
 
 
 def _gather(ring: RingRows, index: Array) -> PyTree:
@@ -101,7 +102,9 @@ def _one_loop(ring: RingRows) -> bool:
     A CPU makes one kernel of that, where handing each leaf to a thread would double a small push.
     """
     return (
-        compat.CPU_FUSES_WIDE_LOOPS and _on_one_cpu(ring) and len(jax.tree.leaves(ring.stored)) > 1
+        versions.CPU_FUSES_WIDE_LOOPS
+        and _on_one_cpu(ring)
+        and len(jax.tree.leaves(ring.stored)) > 1
     )
 
 
@@ -111,8 +114,8 @@ def _on_one_cpu(ring: RingRows) -> bool:
 
 
 @jax.jit
-def push(ring: Ring, rows: PyTree, n: Array, after: PyTree = None) -> Ring:
-    """Adds `n` rows. The writes wait for `after`, a pytree like `rows` read from the ring."""
+def push(ring: Ring, rows: PyTree, n: Array, evicted: PyTree = None) -> Ring:
+    """Adds `n` rows. The writes wait for `evicted`, a pytree like `rows` read from the ring."""
     capacity, n = ring.capacity, jnp.clip(n, 0, _count(rows))
     kept = jnp.minimum(n, capacity)
     start = _advance(ring.cursor, n - kept, capacity)
@@ -120,13 +123,13 @@ def push(ring: Ring, rows: PyTree, n: Array, after: PyTree = None) -> Ring:
 
     def write(stored: PyTree, run: tuple[Array, Array, Array]) -> tuple[Any, None]:
         def leaf(new: Array, old: Array, read: Array | None = None) -> Array:
-            n = run[0] if read is None else jnp.where(opaque_false(read[:1]).any(), 0, run[0])
+            n = run[0] if read is None else after(read, run[0])
             return copy_rows(new, old, n, *run[1:])
 
-        return jax.tree.map(leaf, rows, stored, *([] if after is None else [after])), None
+        return jax.tree.map(leaf, rows, stored, *([] if evicted is None else [evicted])), None
 
     runs = lengths, outside, inside
-    if after is None and _count(rows) <= min(_MOST_SCATTERED, capacity) and _uses_indices(ring):
+    if evicted is None and _count(rows) <= min(_MOST_SCATTERED, capacity) and _uses_indices(ring):
         stored = _scatter(ring, rows, n)
     elif _one_loop(ring):
         stored, _ = lax.scan(write, ring.stored, runs)

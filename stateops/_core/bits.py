@@ -8,21 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from stateops._core import compat
-
 
 def carrier(dtype: Any) -> Any:
     """The dtype in which XLA moves values of `dtype` without touching their bits."""
     if jnp.issubdtype(dtype, jnp.floating) and (bits := jnp.finfo(dtype).bits) in (8, 16):
         return np.dtype(f"uint{bits}")
     return dtype
-
-
-def cpu_converts(dtype: np.dtype) -> bool:
-    """Whether XLA's CPU back end converts a whole buffer of `dtype` to write one row."""
-    if dtype == jnp.bfloat16:
-        return not compat.CPU_MOVES_BFLOAT16
-    return dtype.name.startswith(("float8", "float4", "int4", "uint4"))
 
 
 def has_bytes(dtype: np.dtype) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import checkify
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from stateops._core import compat
@@ -166,11 +166,11 @@ _checkify_p.multiple_results = True
 _checkify_p.def_impl(lambda *arrays, rule: arrays)
 _checkify_p.def_abstract_eval(lambda *arrays, rule: arrays)
 mlir.register_lowering(_checkify_p, lambda ctx, *arrays, rule: arrays)
-batching.primitive_batchers[_checkify_p] = _batch_checkify
+compat.def_batching(_checkify_p, _batch_checkify)
 compat.def_checkify(_checkify_p, _run_rule)
 
 _host_p = Primitive("stateops_check_on_host")
 define_eager(_host_p)
 _host_p.def_abstract_eval(lambda *vectors, rule: jax.core.ShapedArray((), np.dtype(bool)))
 mlir.register_lowering(_host_p, _lower_host, cacheable=False)
-batching.primitive_batchers[_host_p] = _batch_host
+compat.def_batching(_host_p, _batch_host)

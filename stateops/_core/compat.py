@@ -1,4 +1,4 @@
-"""All that branches on the version of JAX, and the only use of `jax._src`."""
+"""All that depends on the version of JAX's Python API, and the only use of `jax._src`."""
 
 import contextlib
 import copy
@@ -7,36 +7,35 @@ import importlib
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import jax
-from jax._src import checkify as _checkify
-from jax._src import config as _config
-from jax._src import core as _core
-from jax._src import sharding_impls as _sharding_impls
-from jax._src.interpreters import ad as _ad
-from jax._src.interpreters import partial_eval as _partial_eval
 from jax.extend import core as _extend_core
-from jax.extend.core import ClosedJaxpr, Primitive
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
+from jax.interpreters import ad as public_ad
+from jax.interpreters import batching
 
 _VERSION = jax.__version_info__[:3]
 
-# Older CPU back ends widen a whole bfloat16 buffer to float32 to write one row of it.
-CPU_MOVES_BFLOAT16 = _VERSION >= (0, 11, 2)
 
-# The CPU back end compiles a loop into one kernel only if an iteration touches few bytes, and
-# otherwise dispatches each operation separately. In older versions the limit is under 1 KiB.
-CPU_FUSES_WIDE_LOOPS = _VERSION >= (0, 12)
+@functools.cache
+def _private(module: str) -> ModuleType:
+    """A module of `jax._src`. It is looked up when used, so one that moves breaks only its users."""
+    return importlib.import_module(f"jax._src.{module}")
 
-# The CPU back end schedules a slice of a buffer before a write to it, and writes through a
-# reshape. Older ones copy the buffer for both.
-CPU_ORDERS_READS = _VERSION >= (0, 12, 2)
 
-# The CPU back end keeps an `optimization_barrier` until it has decided what to copy.
-CPU_KEEPS_BARRIERS = _VERSION >= (0, 11, 2)
-
-# The CPU back end lets any branch of a `cond` update a buffer in place.
-CPU_BRANCHES_IN_PLACE = _VERSION >= (0, 11, 2)
+@contextlib.contextmanager
+def _optional(loss: str) -> Iterator[None]:
+    """For a rule that is registered on import, which must still succeed if JAX has moved a name."""
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        warnings.warn(
+            f"stateops doesn't know jax {jax.__version__} ({error}), so {loss}. Upgrade stateops.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 @contextlib.contextmanager
@@ -89,16 +88,17 @@ def with_a_device(ctx: Any) -> Any:
 
     JAX names the devices only if it saw that call while tracing. Here it just counts them.
     """
-    axes = ctx.module_context.axis_context
-    if not isinstance(axes, _sharding_impls.ShardingContext) or axes.num_devices > 1:
+    axes, context = ctx.module_context.axis_context, _private("sharding_impls").ShardingContext
+    if not isinstance(axes, context) or axes.num_devices > 1:
         return ctx
-    axes = _sharding_impls.ShardingContext(1, (jax.local_devices()[0],), axes.abstract_mesh)
+    axes = context(1, (jax.local_devices()[0],), axes.abstract_mesh)
     return ctx.replace(module_context=ctx.module_context.replace(axis_context=axes))
 
 
 def with_thread_settings(fun: Callable[[], Any]) -> Callable[[], Any]:
     """`fun` for a new thread, with this one's JAX settings, which key every compilation cache."""
-    settings = (x for x in vars(_config).values() if isinstance(x, _config.config_ext.Config))
+    config = _private("config")
+    settings = (x for x in vars(config).values() if isinstance(x, config.config_ext.Config))
     values = [(setting, setting.get_local()) for setting in settings]
 
     def run() -> Any:
@@ -168,15 +168,25 @@ def def_accumulating_transpose(primitive: Primitive, add_into: Callable[..., Any
     which JAX then adds to that.
     """
 
-    def rule(cotangent: Any, x: Any, *rest: Any) -> None:
-        if type(cotangent) is _ad.Zero or isinstance(x, _ad.NullAccum):
-            return
-        if isinstance(x, _ad.ValAccum):
-            x.val = add_into(_ad.instantiate_zeros(x.val), cotangent, *rest)
-        else:
-            x.accum(add_into(_ad.instantiate_zeros(_ad.Zero(x.aval)), cotangent, *rest))
+    def whole(cotangent: Any, x: Any, *rest: Any) -> list[Any]:
+        zeros = jax.numpy.zeros(x.aval.shape, x.aval.dtype)
+        total = add_into(zeros, public_ad.instantiate_zeros(cotangent), *rest)
+        return [total, *(None for _ in rest)]
 
-    _ad.fancy_transposes[primitive] = rule
+    public_ad.primitive_transposes[primitive] = whole
+    with _optional("the gradient of a read costs a pass over its buffer"):
+        ad = _private("interpreters.ad")
+        null, holds_value = ad.NullAccum, ad.ValAccum
+
+        def accumulating(cotangent: Any, x: Any, *rest: Any) -> None:
+            if type(cotangent) is ad.Zero or isinstance(x, null):
+                return
+            if isinstance(x, holds_value):
+                x.val = add_into(ad.instantiate_zeros(x.val), cotangent, *rest)
+            else:
+                x.accum(whole(cotangent, x, *rest)[0])
+
+        ad.fancy_transposes[primitive] = accumulating
 
 
 def def_checkify(primitive: Primitive, checked: Callable[..., Any]) -> None:
@@ -187,21 +197,47 @@ def def_checkify(primitive: Primitive, checked: Callable[..., Any]) -> None:
     """
 
     def rule(*args: Any, **params: Any) -> Any:
+        checkify = _private("checkify")
         # Newer versions pass a context before the error.
-        at = 0 if isinstance(args[0], _checkify.Error) else 1
+        at = 0 if isinstance(args[0], checkify.Error) else 1
         context, (error, enabled, *operands) = args[:at], args[at:]
-        if enabled & _checkify.index_checks:
-            enabled = enabled | _checkify.user_checks
+        if enabled & checkify.index_checks:
+            enabled = enabled | checkify.user_checks
         jaxpr = jax.make_jaxpr(lambda *xs: checked(*xs, **params))(*operands)
-        run: Any = _checkify.checkify_jaxpr
+        run: Any = checkify.checkify_jaxpr
         return run(*context, jaxpr, enabled, error, *operands)
 
-    _checkify.error_checks[primitive] = rule
+    with _optional("checkify doesn't report the bad indices of its operators"):
+        _private("checkify").error_checks[primitive] = rule
+
+
+def def_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """Batches `primitive` by `rule(operands, axes, **params)` wherever an operand is batched."""
+
+    def batched(axis_data: object, operands: Any, axes: Any, **params: Any) -> Any:
+        if any(axis is not None for axis in axes):
+            return rule(operands, axes, **params)
+        results = primitive.bind(*operands, **params)
+        return results, [None] * len(results) if primitive.multiple_results else None
+
+    batching.fancy_primitive_batchers[primitive] = batched
+
+
+def open_jaxpr(jaxpr: ClosedJaxpr | Jaxpr) -> Jaxpr:
+    """A jaxpr apart from its constants. In newer versions the two are one class."""
+    return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
+
+
+def close_jaxpr(jaxpr: Jaxpr, consts: list[Any]) -> Any:
+    """`jaxpr`, with `consts` as the values of its constant variables."""
+    if ClosedJaxpr is Jaxpr:
+        return jaxpr.with_consts(consts)
+    return ClosedJaxpr(jaxpr, consts)
 
 
 def separate_consts(jaxpr: Any) -> tuple[Any, list[Any]]:
     """A closed jaxpr with its constants as its first arguments, and those constants."""
-    return _partial_eval.separate_consts(jaxpr)
+    return _private("interpreters.partial_eval").separate_consts(jaxpr)
 
 
 def live_jaxpr(traced: Any) -> Any:
@@ -210,10 +246,11 @@ def live_jaxpr(traced: Any) -> Any:
     if any(isinstance(x, jax.ref.AbstractRef) for x in closed.in_avals):
         return None
     jaxpr, consts = separate_consts(closed)
-    live, _ = _partial_eval.dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.out_avals), instantiate=True)
+    without_dead_code = _private("interpreters.partial_eval").dce_jaxpr
+    live, _ = without_dead_code(open_jaxpr(jaxpr), [True] * len(jaxpr.out_avals), instantiate=True)
     inputs = live.invars
     live = live.replace(constvars=inputs[: len(consts)], invars=inputs[len(consts) :])
-    return ClosedJaxpr(live, consts)
+    return close_jaxpr(live, consts)
 
 
 def with_jaxpr(traced: Any, jaxpr: Any) -> Any:
@@ -244,7 +281,7 @@ def scan_params(consts: int, carries: int, operands: int, results: int) -> dict[
     """The parameters that tell a `scan` how its operands and results divide."""
     if not _PUBLIC_CALLS:
         return {"num_consts": consts, "num_carry": carries}
-    trees = importlib.import_module("jax._src.flattree")
+    trees = _private("flattree")
     inputs, outputs = (consts, carries, operands - consts - carries), (carries, results - carries)
     return {
         "ft_in": trees.pack(tuple(map(trees.nones, inputs))),
@@ -254,10 +291,13 @@ def scan_params(consts: int, carries: int, operands: int, results: int) -> dict[
 
 @contextlib.contextmanager
 def manual_axes_in_scope() -> Iterator[None]:
-    """Lets code be traced as in the body of the `shard_map` whose mesh is the current one."""
+    """Lets code be traced as in the body of the `shard_map` whose mesh is the current one.
+
+    Which of its values vary along the manual axes isn't checked.
+    """
     mesh = jax.sharding.get_abstract_mesh()
     axes = [(name, mesh.shape[name]) for name in mesh.manual_axes]
-    with _core.extend_axis_env_nd(axes), _config._check_vma(bool(axes)):
+    with _private("core").extend_axis_env_nd(axes), _private("config")._check_vma(False):
         yield
 
 
@@ -271,15 +311,15 @@ def call_primitive(name: str) -> Primitive:
     primitive = Primitive(name)
     core: Any = _extend_core
     core.register_call_primitive_rules(primitive)
-    _checkify.error_checks[primitive] = _checkify.error_checks[vars(_core)["eval_jaxpr_p"]]
+    checks = _private("checkify").error_checks
+    checks[primitive] = checks[_private("core").eval_jaxpr_p]
     return primitive
 
 
 def _closed_call_primitive(name: str) -> Primitive:
     """As `call_primitive`, from the rules of `closed_call`."""
-    core: Any = _core
-    ad = importlib.import_module("jax._src.interpreters.ad")
-    discharge = importlib.import_module("jax._src.state.discharge")
+    core, ad = _private("core"), _private("interpreters.ad")
+    discharge, partial_eval = _private("state.discharge"), _private("interpreters.partial_eval")
 
     class Call(core.ClosedCallPrimitive):
         def bind_with_trace(self, trace: Any, args: Any, avals: Any, params: Any, /) -> Any:
@@ -291,15 +331,15 @@ def _closed_call_primitive(name: str) -> Primitive:
     primitive, model = Call(name), core.closed_call_p
     primitive.def_impl(model.impl)
     primitive.def_effectful_abstract_eval(model.abstract_eval)
-    partial_eval_rules = _partial_eval.partial_eval_jaxpr_custom_rules
+    partial_eval_rules = partial_eval.partial_eval_jaxpr_custom_rules
     rules: Any
-    for rules in (core.custom_typechecks, partial_eval_rules, _partial_eval.dce_rules):
+    for rules in (core.custom_typechecks, partial_eval_rules, partial_eval.dce_rules):
         rules[primitive] = rules[model]
     discharge._discharge_rules[primitive] = discharge._discharge_rules[model]
 
     def transpose(cotangents: Any, *args: Any, call_jaxpr: Any) -> None:
         jaxpr, consts = separate_consts(call_jaxpr)
-        ad.call_transpose_fancy(primitive, cotangents, *consts, *args, call_jaxpr=jaxpr.jaxpr)
+        ad.call_transpose_fancy(primitive, cotangents, *consts, *args, call_jaxpr=open_jaxpr(jaxpr))
 
     ad.fancy_transposes[primitive] = transpose
     return primitive
@@ -413,8 +453,3 @@ def _thread_settings() -> list[Any]:
     kind = _private("config").config_ext.Config
     found = {id(x): x for module in modules for x in vars(module).values() if isinstance(x, kind)}
     return [*found.values(), dispatch_key()]
-
-
-@functools.cache
-def _private(module: str) -> Any:
-    return importlib.import_module(f"jax._src.{module}")

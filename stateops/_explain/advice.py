@@ -9,7 +9,8 @@ from stateops._explain.findings import Leaf
 from stateops._explain.judge import judge
 from stateops._explain.report import short_source
 from stateops._explain.slots import slots_of
-from stateops._rewrite.interpreter import Note, rewrite
+from stateops._rewrite.driver import rewrite
+from stateops._rewrite.notes import Note
 
 _MAY_BE_CURED = ("copied", "converted", "rewritten")
 

@@ -8,7 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
+
+from stateops._core import compat
 
 # A user context is part of the key of every JAX cache, so no trace is reused across modes.
 _forward = jax.make_user_context(default_value=False)
@@ -73,9 +75,9 @@ def _identity(name: str) -> Primitive:
 _primal_p, _tangent_p = _identity("stateops_guard"), _identity("stateops_reverse_only")
 _primal_p.def_impl(lambda x: x)
 mlir.register_lowering(_primal_p, lambda ctx, x: [x])
-batching.primitive_batchers[_primal_p] = lambda xs, axes: (_primal_p.bind(*xs), axes[0])
+compat.def_batching(_primal_p, lambda xs, axes: (_primal_p.bind(*xs), axes[0]))
 # Differentiating removes the `custom_vjp` from the primal, and so the guard too.
 ad.primitive_jvps[_primal_p] = lambda xs, tangents: (xs[0], _tangent_p.bind(*tangents))
 _tangent_p.def_impl(_refuse)
 mlir.register_lowering(_tangent_p, _refuse)
-batching.primitive_batchers[_tangent_p] = _refuse  # as under `jacfwd`
+compat.def_batching(_tangent_p, _refuse)  # as under `jacfwd`

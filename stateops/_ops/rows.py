@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
@@ -20,6 +20,7 @@ from stateops._core.tracing import is_eager, mesh_of
 from stateops._core.types import ArrayInput, Tree
 from stateops._core.unchecked import unchecked_indices
 from stateops._ops.ragged_copy.api import sequence_slice
+from stateops._xla.ordering import finished
 
 
 def row_sharding(axes: int, like: Any, skip: int = 1) -> NamedSharding | None:
@@ -112,8 +113,7 @@ def _gather(x: Array, index: Array) -> Array:
 @unchecked_indices
 def _scatter_add(total: Array, rows: Array, index: Array) -> Array:
     # Or XLA may recompute `rows` inside the write, from an older version of `total`, and copy that.
-    total, rows = jax.lax.optimization_barrier((total, rows))
-    return jnp.asarray(total).at[index].add(rows, mode="drop")
+    return jnp.asarray(total).at[index].add(finished(rows), mode="drop")
 
 
 # A gather whose transpose adds its rows straight into the cotangent of `x`.
@@ -124,5 +124,5 @@ _gather_p.def_abstract_eval(
 )
 mlir.register_lowering(_gather_p, mlir.lower_fun(_gather, multiple_results=False))
 ad.defjvp(_gather_p, lambda tangent, _, index: _gather_p.bind(tangent, index), None)
-batching.primitive_batchers[_gather_p] = lambda xs, axes: (jax.vmap(_gather, tuple(axes))(*xs), 0)
+compat.def_batching(_gather_p, lambda xs, axes: (jax.vmap(_gather, tuple(axes))(*xs), 0))
 compat.def_accumulating_transpose(_gather_p, _scatter_add)

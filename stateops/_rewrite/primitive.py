@@ -17,7 +17,7 @@ from jax.interpreters import mlir
 from stateops._core import compat
 from stateops._core.interception import Params
 from stateops._dispatch.target import Target, lowering_target, target_of
-from stateops._rewrite.interpreter import rewrite
+from stateops._rewrite.driver import rewrite
 
 in_place_p = compat.call_primitive("in_place")
 

@@ -6,7 +6,8 @@ from helpers import normal
 
 import stateops as so
 from stateops._dispatch.target import Target
-from stateops._rewrite.interpreter import rewrite
+from stateops._rewrite.driver import rewrite
+from stateops._rewrite.ir.verify import verify
 
 ROWS, WIDTH = 512, 64  # 128 KiB of float32
 BAD_INDICES = 3, -1, ROWS, -ROWS - 1, 2**31 - 1
@@ -17,7 +18,7 @@ def table(*shape, seed=0):
 
 
 def notes(fun, *args, target=Target("cpu")):  # noqa: B008
-    return rewrite(jax.make_jaxpr(fun)(*args), target)[1]
+    return rewrite(jax.make_jaxpr(fun)(*args), target, check=verify)[1]
 
 
 def made(fun, *args):

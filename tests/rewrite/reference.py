@@ -15,6 +15,7 @@ UFUNCS = {
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
     "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
     "stop_gradient": lambda x: x,
+    "stateops_retype": lambda x: x,
 }
 
 

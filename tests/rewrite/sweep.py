@@ -13,8 +13,9 @@ from jax.extend.core import check_jaxpr, jaxpr_as_fun
 from reference import evaluate
 
 from stateops._dispatch.target import Target
-from stateops._rewrite import values, writes
-from stateops._rewrite.interpreter import rewrite
+from stateops._rewrite.driver import rewrite
+from stateops._rewrite.ir import thresholds
+from stateops._rewrite.ir.verify import verify
 
 TRIALS = 4
 
@@ -29,10 +30,10 @@ def sweep(seeds, compiled):
     for seed in seeds:
         jaxpr = jax.make_jaxpr(programs.program(seed))(*programs.arguments(seed))
         with (
-            mock.patch.object(values, "LARGE_BYTES", 16),
-            mock.patch.object(writes, "WINDOW_COST", 0),
+            mock.patch.object(thresholds, "LARGE_BYTES", 16),
+            mock.patch.object(thresholds, "WINDOW_COST", 0),
         ):
-            rewritten, notes = rewrite(jaxpr, Target("cpu"))
+            rewritten, notes = rewrite(jaxpr, Target("cpu"), check=verify)
         made.update({note.rule for note in notes if note.made} | {"programs"})
         if rewritten is jaxpr:
             continue

@@ -4,7 +4,7 @@ import pytest
 from sweep import sweep
 
 RULES = {
-    *("order_reads", "mask_writes", "unbatch_test", "write_rows", "update_rows"),
+    *("order_reads", "mask_writes", "write_rows", "update_rows"),
     *("carry_layers", "put_back", "restack", "cast_rows", "use_kernel"),
 }
 

@@ -15,7 +15,7 @@ from versions import holds, require_nnx
 
 import stateops as so
 from stateops._dispatch.target import Target
-from stateops._rewrite.interpreter import rewrite
+from stateops._rewrite.driver import rewrite
 
 ROW = np.linspace(-1, 1, WIDTH, dtype=np.float32)
 
@@ -210,7 +210,7 @@ def test_sgd_needs_no_temporary_like_the_table():
     def step(x, ids):
         return x - 0.5 * jax.grad(lambda x: (x[ids] * x[ids + 1]).sum())(x)
 
-    args = jnp.round(table(16).reshape(-1, WIDTH) * 8), np.arange(600) % 400
+    args = jnp.round(table(16).reshape(-1, WIDTH) * 8), np.arange(300) % 200
     old, new = (
         jax.jit(f, donate_argnums=0).lower(*args).compile() for f in (step, so.in_place(step))
     )
@@ -236,9 +236,9 @@ def reads_old_at_new(x, i):
     return new, x[new[0].argmax()]
 
 
-def clips_the_gradient(x, i):
+def returns_the_gradient(x, i):
     g = jnp.zeros_like(x).at[i].add(1)
-    return x - g / jnp.linalg.norm(g)
+    return x - g, g
 
 
 @pytest.mark.parametrize(
@@ -250,7 +250,7 @@ def clips_the_gradient(x, i):
         (lambda x, i: x.at[i].set(x[i + 1].at[0].set(1)), "another place"),
         (lambda x, i: jnp.stack([x[1].at[i].set(1), x[0]]), "another order"),
         (lambda x, i: x.astype(jnp.float16).at[0, i].set(1).astype(x.dtype), "may change"),
-        (lambda x, i: clips_the_gradient(x[0], i), "used elsewhere"),
+        (lambda x, i: returns_the_gradient(x[0], i), "used elsewhere"),
     ],
 )
 def test_a_miss_has_a_reason_an_argument_and_a_line(fun, reason):

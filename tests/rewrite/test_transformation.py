@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import ROWS, WIDTH, assert_cured, assert_equal, made, notes, table
+from checks import ROWS, WIDTH, assert_cured, assert_equal, made, table
 from helpers import mesh_of
 from jax import lax
 from jax.experimental import checkify, io_callback
@@ -253,10 +253,7 @@ def test_shardings_are_kept(kind):
             for actual, wanted in zip(jax.jit(ours)(x, 3), expected, strict=True):
                 assert actual.sharding.is_equivalent_to(wanted.sharding, wanted.ndim)
                 np.testing.assert_array_equal(actual, wanted)
-            if kind != "explicit":
-                so.assert_in_place(ours, x, 3)
-        if kind == "explicit":
-            assert any("explicit axes" in note.reason for note in notes(fun, x, 3))
+            so.assert_in_place(ours, x, 3)
 
 
 def test_it_runs_in_an_eager_shard_map():

@@ -210,7 +210,7 @@ class _Part:
         live = np.True_ if where is None else _read_where(where, rows.shape)
         if add:
             new = self._sums(rows, new, live)
-        result = rows.write(x, new, live, after=self._old)
+        result = rows.write(x, new, live, read=self._old)
         return place(result, placement_of(x)) if is_eager() else result
 
     def _sums(self, rows: Selection, addends: Array, live: Indices) -> Array:

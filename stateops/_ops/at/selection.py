@@ -16,12 +16,12 @@ from stateops._core import bits
 from stateops._core.arrays import describe, has_tracer, known_or_traced
 from stateops._core.checks import Indices, are_known, check
 from stateops._core.indices import MAX_INDEX, in_range, read_integers, saturate
-from stateops._core.ordering import opaque_false
 from stateops._core.placement import replicated
 from stateops._core.repeats import last_entries
 from stateops._core.unchecked import unchecked_indices
 from stateops._dispatch.target import target_of
 from stateops._ops.rows import copy_rows, on_numbers, read_runs, row_sharding
+from stateops._xla.ordering import after
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,17 +62,17 @@ class Selection:
 
         return on_numbers(bits.exactly(gather, *self._dropping(self.valid)), x)
 
-    def write(self, x: Array, rows: Array, where: Indices, after: Array | None = None) -> Array:
+    def write(self, x: Array, rows: Array, where: Indices, read: Array | None = None) -> Array:
         """`x` with `rows` written where `where` is true. Of those for one row, the last wins.
 
-        `after` holds rows that were read from `x`. Waiting for it saves XLA a copy of `x`.
+        `read` holds rows that were read from `x`. Waiting for it saves XLA a copy of `x`.
         """
         run = self.run if self._folds(x) and not np.ndim(where) else 1
         live = self.valid & where
         if self.may_repeat:
             live = live & (self.last_entries(live) == np.arange(self.count, dtype=np.int32))
-        if after is not None and after.size:
-            live = live & ~opaque_false(after[:1]).any()
+        if read is not None and read.size:
+            live = after(read, live)
         if self._folds(x):
             reads = np.arange(0, self.count, run, dtype=np.int32)
             segments = _lengths(live, run), reads, self._numbers()[::run]

@@ -13,10 +13,11 @@ from jax import Array, lax
 
 from stateops._core import bits
 from stateops._core.indices import MAX_INDEX
-from stateops._core.ordering import opaque_false
 from stateops._core.segments import Segments
 from stateops._dispatch.registry import Implementation
 from stateops._ops.ragged_copy.case import Case
+from stateops._xla.ordering import after
+from stateops._xla.versions import cpu_converts
 
 Action = Literal["copy", "add", "zero"]
 
@@ -46,7 +47,7 @@ class Backend(Implementation[Case], abc.ABC):
         if action == "zero" and not self.waits_for_source(case):
             # In the backward pass, `source` was read from the rows that are now cleared.
             first = source[(..., *(0,) * (source.ndim - segments.axis), None)]
-            segments = segments._replace(n=jnp.where(opaque_false(first), 0, segments.n))
+            segments = segments._replace(n=after(first, segments.n, segments.axis))
         if action == "add" or self.keeps_bits(case):
             return self.kernel(case, source, destination, segments, action)
         source, buffer = (bits.view(x, bits.carrier(x.dtype)) for x in (source, destination))
@@ -66,7 +67,7 @@ class Backend(Implementation[Case], abc.ABC):
 
     def keeps_bits(self, case: Case) -> bool:
         """Whether `kernel` is bit-exact. If not it runs on integers, which costs a full pass."""
-        return case.target.platform != "cpu" or not bits.cpu_converts(case.dtype)
+        return case.target.platform != "cpu" or not cpu_converts(case.dtype)
 
 
 class HostBackend(Backend):

@@ -14,7 +14,6 @@ from jax import Array
 from jax.experimental.buffer_callback import buffer_callback
 
 from stateops._core.arrays import nbytes
-from stateops._core.bits import cpu_converts
 from stateops._core.segments import Segments
 from stateops._ops.ragged_copy import slices
 from stateops._ops.ragged_copy.backend import (
@@ -25,6 +24,7 @@ from stateops._ops.ragged_copy.backend import (
     in_a_loop,
 )
 from stateops._ops.ragged_copy.case import Case
+from stateops._xla.versions import cpu_converts
 
 # Converting this much takes less time than calling back into Python.
 _CHEAP_TO_CONVERT_BYTES = 32 << 10

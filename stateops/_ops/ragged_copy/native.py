@@ -8,9 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from stateops._core import compat
 from stateops._core.arrays import nbytes
-from stateops._core.bits import cpu_converts
 from stateops._core.segments import Segments
 from stateops._native import library
 from stateops._ops.ragged_copy import slices
@@ -22,12 +20,14 @@ from stateops._ops.ragged_copy.backend import (
     sum_dtype,
 )
 from stateops._ops.ragged_copy.case import Case
+from stateops._xla import versions
+from stateops._xla.versions import cpu_converts
 
 # A custom call costs about 0.4 us, and keeps XLA from compiling a loop around it into one kernel.
 # So "slices" is faster for this many segments of this many bytes in all,
-_SMALL_SEGMENTS, _SMALL_BYTES = (8, 4 << 10) if compat.CPU_FUSES_WIDE_LOOPS else (4, 1 << 10)
+_SMALL_SEGMENTS, _SMALL_BYTES = (8, 4 << 10) if versions.CPU_FUSES_WIDE_LOOPS else (4, 1 << 10)
 # and for this many segments of one row each.
-_SINGLE_ROWS, _SINGLE_ROW_BYTES = 32 if compat.CPU_FUSES_WIDE_LOOPS else 1, 16 << 10
+_SINGLE_ROWS, _SINGLE_ROW_BYTES = 32 if versions.CPU_FUSES_WIDE_LOOPS else 1, 16 << 10
 
 
 class _Native(HostBackend):

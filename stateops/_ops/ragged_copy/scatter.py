@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from stateops._core.ordering import opaque_false
 from stateops._core.segments import Segments
 from stateops._ops.ragged_copy.backend import Action, Backend
 from stateops._ops.ragged_copy.case import Case
+from stateops._xla.ordering import after
 
 # The row count is dynamic, so loop over large chunks, then smaller ones.
 _CHUNK_BYTES = (16 << 20, 1 << 20, 64 << 10)
@@ -77,7 +77,8 @@ def write_partitioned(
 
     def fetch(index: Array) -> Array:
         if action == "zero":
-            return opaque_false(lax.slice_in_dim(source, 0, 1, axis=axis))
+            first = lax.slice_in_dim(source, 0, 1, axis=axis)
+            return after(first, jnp.zeros(first.shape, bool), batch_axes=first.ndim)
         if action == "add":
             return _gather(source, index)
         # Or XLA would move the cast to bits out of the loop, and make it for the whole source.

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from stateops._core import bits, compat
+from stateops._core import bits
 from stateops._core.indices import MAX_INDEX
 from stateops._core.segments import Segments
 from stateops._ops.ragged_copy.backend import GATHERS_SHARDS, Action, Backend, flat, in_a_loop
 from stateops._ops.ragged_copy.case import Case
+from stateops._xla import versions
 
 # LLVM unrolls a copy of fewer elements than this into scalar moves, instead of vectorising it.
 VECTOR = 128
@@ -68,7 +69,7 @@ def write(
         move = functools.partial(_one_row, source.reshape(view), segments=segments, action=action)
         buffer = destination.reshape(view)
         # Older versions of XLA copy a buffer that is read or reshaped outside a loop.
-        buffer = move(buffer) if compat.CPU_ORDERS_READS else in_a_loop(move, buffer)
+        buffer = move(buffer) if versions.CPU_ORDERS_READS else in_a_loop(move, buffer)
         return buffer.reshape(destination.shape)
     if width < VECTOR and max(source.size, destination.size) <= MAX_INDEX:
         # Narrow rows are moved as runs of elements, so that a tile is one long inner loop.
@@ -183,7 +184,7 @@ def _cpu_tiles(buffer: Array, longest: int, count: int) -> tuple[list[int], int]
     large = {size // unit for size in _LARGE_TILE_BYTES if size // unit * count <= 2 * longest}
     sizes = {1} | large
     masked = 0
-    if buffer.ndim == 1 and compat.CPU_FUSES_WIDE_LOOPS:
+    if buffer.ndim == 1 and versions.CPU_FUSES_WIDE_LOOPS:
         sizes, masked = {1, VECTOR}, VECTOR if longest >= VECTOR else 0
     elif buffer.ndim == 1:
         sizes |= {_FUSED_TILE_BYTES // unit, *([1024] if large else [])}

@@ -14,26 +14,26 @@ from jax import Array, lax
 
 from stateops._core import bits
 from stateops._core.indices import MAX_INDEX
-from stateops._rewrite.graph import Graph, Missed, Node, Value
-from stateops._rewrite.values import (
-    DEPTH,
-    Axes,
-    holds,
-    is_large,
-    require_untyped_sharding,
-    unbroadcast,
-    varies,
-)
-from stateops._rewrite.writes import Windows, clamp, is_buffer, is_sparse, is_stored
+from stateops._rewrite.ir.from_jaxpr import emit
+from stateops._rewrite.ir.graph import Missed, Value
+from stateops._rewrite.ir.thresholds import is_large, is_sparse
+from stateops._rewrite.ir.values import DEPTH, Axes, holds, unbroadcast, varies
+from stateops._rewrite.ir.versions import is_buffer, is_returned, is_stored
+from stateops._rewrite.ir.windows import Windows, clamp
+from stateops._rewrite.rule import Context, Rewrite, Stage, rule
 
 
-def write_rows(graph: Graph, node: Node) -> Value | None:
-    """Rewrites a select that takes one row from elsewhere and the rest from a buffer."""
-    (mask, *cases), (result,) = node.operands, node.results
-    if not is_large(result) or mask.dtype != np.bool_ or len(cases) != 2 or result.size > MAX_INDEX:
+@rule(["select_n"], Stage.SIMPLIFY, done="a mask became a row write")
+def write_rows(result: Value, context: Context) -> Rewrite | None:
+    """Matches a select that takes one row from elsewhere and the rest from a buffer."""
+    node = result.node
+    if node is None or not is_large(result) or result.size > MAX_INDEX:
+        return None
+    mask, *cases = node.operands
+    if mask.dtype != np.bool_ or len(cases) != 2:
         return None
     for truth in (True, False):
-        buffer = cases[not truth]
+        buffer = cases[0] if truth else cases[1]
         if is_buffer(buffer) and (found := _only_at(mask, None, truth)):
             break
     else:
@@ -45,8 +45,7 @@ def write_rows(graph: Graph, node: Node) -> Value | None:
     sizes = tuple(1 if i in (axis, *batch) else n for i, n in enumerate(shape))
     if not is_sparse(buffer, count, sizes) or not is_stored(result):
         return None
-    require_untyped_sharding(graph, buffer)
-    if graph.output in buffer.users:
+    if is_returned(buffer):
         raise Missed("the old value is returned too", buffer)
 
     def rewritten() -> Array:
@@ -55,12 +54,10 @@ def write_rows(graph: Graph, node: Node) -> Value | None:
         at = Windows(shape, sizes, starts, kept).corners().sample(index, index_axes)
         starts[axis], _ = clamp(at.ravel(), shape[axis] - 1)
         windows, x = Windows(shape, sizes, starts, kept), buffer.load()
-        old, new = windows.read(x), windows.sample(cases[truth])
-        rows = bits.select(windows.sample(mask), *((new, old) if truth else (old, new)))
-        return windows.write(x, rows)
+        if_false, if_true = (windows.read(x) if y is buffer else windows.sample(y) for y in cases)
+        return windows.write(x, bits.select(windows.sample(mask), if_true, if_false))
 
-    graph.replace(result, graph.emit(node, rewritten)[0])
-    return buffer
+    return Rewrite(buffer, lambda: result.graph.replace(result, emit(node, rewritten)))
 
 
 def _only_at(

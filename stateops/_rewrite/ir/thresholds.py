@@ -1,0 +1,32 @@
+"""The sizes from which a rewrite pays."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from stateops._core import arrays
+from stateops._rewrite.ir.graph import Value
+
+LARGE_BYTES = arrays.LARGE_BYTES
+# Finding a window costs about as much as streaming through this many elements.
+WINDOW_COST = 32
+# Merging repeated indices and then visiting their rows costs this many times a plain visit.
+MERGE_COST = 2
+
+
+def is_large(value: Value) -> bool:
+    """Whether `value` is an array of numbers that is worth not copying."""
+    if value.size < 2 or not isinstance(value.dtype, np.dtype):
+        return False
+    return value.size * value.dtype.itemsize >= LARGE_BYTES and value.on_device
+
+
+def is_minor(part: int, whole: int) -> bool:
+    """Whether to read and write `part` elements costs no more than to write `whole` of them."""
+    return 2 * part <= whole
+
+
+def is_sparse(buffer: Value, count: int, sizes: Sequence[int]) -> bool:
+    """Whether to visit `count` windows costs clearly less than one pass over `buffer`."""
+    return is_minor(count * (math.prod(sizes) + WINDOW_COST), buffer.size)

@@ -1,0 +1,116 @@
+"""How to compute a saved value again from less: a version of a buffer, and a few small values."""
+
+from stateops._rewrite.ir.control import Carry, captured_from, is_within, outermost
+from stateops._rewrite.ir.graph import Node, Value
+from stateops._rewrite.ir.values import ELEMENTWISE, known, unreshaped
+from stateops._rewrite.ir.versions import NESTED_SELECTS, step_to
+from stateops._rewrite.ir.writes import WRITES
+from stateops._rewrite.simplify.undo.log import History
+
+_MOVES = {
+    "broadcast_in_dim",
+    "reshape",
+    "squeeze",
+    "transpose",
+    "slice",
+    "dynamic_slice",
+    "rev",
+    "iota",
+}
+_LIGHT = {*_MOVES, "add", "add_any", "sub", "mul", "neg", "convert_element_type", "select_n"}
+_MOST_NODES = 32
+_SMALL = 8  # a value is saved as it is if it has this many times fewer elements
+
+
+class Recipe:
+    """The nodes that make `saved`, in the body of `scan` or in a branch within it.
+
+    Attributes:
+        nodes: Those to run again, in order.
+        versions: The versions of carries that they start from, each with the history of its carry.
+        small: The values to save instead.
+        constants: The values that are the same in every iteration.
+        is_complete: Whether that is all that `saved` needs.
+    """
+
+    def __init__(self, scan: Node, saved: Value) -> None:
+        self.saved = saved
+        self.nodes: list[Node] = []
+        self.versions: dict[Value, History] = {}
+        self.small: list[Value] = []
+        self.constants: list[Value] = []
+        self._scan = scan
+        self._seen: set[Value] = set()
+        self.is_complete = self._add(saved)
+
+    @property
+    def is_worth_it(self) -> bool:
+        """Whether running it beats keeping a stack. Ordinary activations are left to JAX."""
+        if self.versions or any(node.name in WRITES for node in self.nodes):
+            return True
+        is_light = all(node.name in _LIGHT or _is_outer_product(node) for node in self.nodes)
+        return is_light and all(
+            _is_small(x, self.saved) or known(x) is not None for x in self.constants
+        )
+
+    def _add(self, value: Value) -> bool:
+        if value in self._seen:
+            return True
+        self._seen.add(value)
+        if value.constant is not None or not is_within(
+            outermost(value).graph, self._scan.bodies[0]
+        ):
+            self.constants.append(value)
+            return True
+        if _is_small(value, self.saved):
+            self.small.append(value)
+            return True
+        if outer := captured_from(value):
+            return self._add(outer)
+        if history := self._history(value):
+            self.versions[value] = history
+            return True
+        node = value.node
+        if node is None or len(self._seen) > 4 * _MOST_NODES or not _is_cheap(node):
+            return False
+        if not all(map(self._add, node.operands)):
+            return False
+        self.nodes.append(node)
+        return len(self.nodes) <= _MOST_NODES
+
+    def _history(self, value: Value) -> History | None:
+        """The history of the carry of which `value` is a version on the way to the next one."""
+        origin = value
+        while True:
+            origin = unreshaped(origin)
+            if outer := captured_from(origin):
+                origin = outer
+            elif step := step_to(origin, NESTED_SELECTS):
+                origin = step.old
+            else:
+                break
+        carry = Carry.of_input(origin)
+        if carry is None or carry.loop is not self._scan:
+            return None
+        history = History.of(carry)
+        return history if value in history.versions() else None
+
+
+def _is_small(value: Value, saved: Value) -> bool:
+    return _SMALL * value.size <= saved.size
+
+
+def _is_outer_product(node: Node) -> bool:
+    return node.name == "dot_general" and not node.params["dimension_numbers"][0][0]
+
+
+def _is_cheap(node: Node) -> bool:
+    """Whether `node` costs about as much as to store its result and to load it again."""
+    if node.has_effects or len(node.results) != 1:
+        return False
+    return (
+        node.name in ELEMENTWISE
+        or node.name in _MOVES
+        or node.name in WRITES
+        or _is_outer_product(node)
+    )
