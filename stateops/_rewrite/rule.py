@@ -37,7 +37,7 @@ class Context:
         self._analyses: dict[tuple[object, Graph], object] = {}
 
     def analysis(self, make: Callable[[Graph], Analysis], graph: Graph) -> Analysis:
-        """`make(graph)`, computed once in each stage. It must be of use though the graph changes."""
+        """`make(graph)`, computed once in each stage. It must stay valid as the graph changes."""
         if (make, graph) not in self._analyses:
             self._analyses[make, graph] = make(graph)
         return self._analyses[make, graph]  # type: ignore[return-value]

@@ -34,7 +34,7 @@ class Carry(NamedTuple):
         return None
 
     @property
-    def index(self) -> int:
+    def number(self) -> int:
         return self.loop.results.index(self.result)
 
     @property
@@ -43,7 +43,7 @@ class Carry(NamedTuple):
 
     @property
     def initial(self) -> Value:
-        return self.loop.operands[self.loop.consts + self.index]
+        return self.loop.operands[self.loop.consts + self.number]
 
     @property
     def old(self) -> Value:
@@ -53,14 +53,14 @@ class Carry(NamedTuple):
     @property
     def new(self) -> Value:
         """What an iteration ends with."""
-        return self.body.output.operands[self.index]
+        return self.body.output.operands[self.number]
 
     def seen_by(self, body: Graph) -> Value:
         """The input that it is to the test or to the body."""
-        return body.inputs[self.loop.consts + self.index]
+        return body.inputs[self.loop.consts + self.number]
 
     def set_new(self, value: Value) -> None:
-        self.body.output.set(self.index, value)
+        self.body.output.set(self.number, value)
 
 
 def add_carry(loop: Node, initial: Value) -> Carry:

@@ -214,7 +214,7 @@ class _Builder:
             jaxprs = [node.params[key] for key in BODIES[node.name]]
         arguments = _arguments_of_bodies(node)
         node.bodies = [Graph(jaxpr, _OUTPUT, node) for jaxpr in jaxprs]
-        for body, jaxpr, positions in zip(node.bodies, jaxprs, arguments, strict=True):
+        for body, positions in zip(node.bodies, arguments, strict=True):
             types = dict(zip(positions, body.input_types, strict=True))
             body.inputs = [
                 _new_value(types.get(i) or x.aval, body) for i, x in enumerate(node.operands)
@@ -229,7 +229,7 @@ class _Builder:
 
 
 def _arguments_of_bodies(node: Node) -> list[list[int]]:
-    """For each body, the operand of `node` that each input of its jaxpr gets. Counts the carries."""
+    """For each body, the operand that each input of its jaxpr gets. Also counts the carries."""
     everything = list(range(len(node.operands)))
     if node.name == "cond":
         # Each branch may have closed over the same buffer.

@@ -39,9 +39,10 @@ def _prune_input(value: Value) -> None:
     position = graph.inputs.index(value)
     if node.consts <= position < node.consts + node.carries:
         _prune_carry(node, position - node.consts)
-    elif node.name != "cond" or position:
-        if not any(body.inputs[position].users for body in node.bodies):
-            _remove_operand(node, position)
+        return
+    picks_branch = node.name == "cond" and position == 0
+    if not picks_branch and not any(body.inputs[position].users for body in node.bodies):
+        _remove_operand(node, position)
 
 
 def _prune_carry(loop: Node, index: int) -> None:

@@ -14,7 +14,7 @@ class MalformedGraph(Exception):
 
 
 def verify(root: Graph) -> None:
-    """Checks the order, the scopes and the users of every value, and then has JAX check the types."""
+    """Checks the order, the scope and the users of every value, and has JAX check the types."""
     for graph in graphs_in(root):
         nodes = [*graph.nodes(), graph.output]
         values = {*graph.inputs, *(x for node in nodes for x in node.results)}

@@ -18,10 +18,10 @@ _MOST_PASSED = 16  # a value that is handed on by more nodes than this is taken 
 
 
 class Step(NamedTuple):
-    """A write, loop, `cond` or select that makes the version `new` from `old`, and keeps most of it.
+    """A write, loop, `cond` or select that makes the version `new` by changing part of `old`.
 
-    `arms` has the steps that it takes within: in the body of the loop, in each branch, or on the way
-    to each case of the select.
+    `arms` has the steps that it takes within: in the body of the loop, in each branch, or on the
+    way to each case of the select.
     """
 
     node: Node
@@ -50,10 +50,10 @@ def step_to(value: Value, selects: int = 0) -> Step | None:
         )
         old, *others = {captured_from(origin) for origin in origins}
         return Step(node, old, value, arms) if old and not others else None
-    if node.name == "select_n" and selects:
-        if found := common_version(node.operands[1:], selects - 1):
-            return Step(node, found[0], value, found[1])
-    return None
+    if node.name != "select_n" or not selects:
+        return None
+    found = common_version(node.operands[1:], selects - 1)
+    return Step(node, found[0], value, found[1]) if found else None
 
 
 def steps_to(value: Value, selects: int = 0) -> tuple[Value, list[Step]]:

@@ -126,7 +126,7 @@ class Write(abc.ABC):
     def _load(self) -> tuple[Windows, Array]: ...
 
     def _windows(self, given: dict[int, Array], clamps: bool) -> Windows:
-        """The windows at the `given` starts. One that is out of bounds is moved, or else dropped."""
+        """The windows at the `given` starts. One out of bounds is moved, or else dropped."""
         shape, starts, kept = self.buffer.shape, {}, lax.full((self.count,), True)
         for axis, start in given.items():
             limit = shape[axis] - self.sizes[axis]

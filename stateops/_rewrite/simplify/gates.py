@@ -171,7 +171,7 @@ def _reads_little(value: Value, user: Node) -> bool:
 
 @rule([*READS, "ragged_take"], Stage.SIMPLIFY, done=None)
 def read_through_select(result: Value, context: Context) -> Rewrite | None:
-    """Matches a read of a few rows of a select that nothing uses whole. It reads each case instead."""
+    """Matches a read of a few rows of a select that nothing uses whole, to read its cases."""
     node = result.node
     if node is None or result is not node.results[0]:
         return None

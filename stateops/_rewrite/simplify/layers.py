@@ -123,7 +123,8 @@ def restack(result: Value, context: Context) -> Rewrite | None:
     origins, arms = zip(*map(steps_to, node.operands), strict=True)
     if not any(arms) or not origins[0].node or not origins[0].node.operands:
         return None
-    stack, axis = origins[0].node.operands[0], node.params.get("axis", node.params.get("dimension"))
+    stack = origins[0].node.operands[0]
+    axis = node.params["axis" if node.name == "stack" else "dimension"]
     if stack.shape != result.shape:
         return None
     layers, start = [], 0

@@ -59,7 +59,7 @@ def show_selects_of_new_writes(result: Value, context: Context) -> Rewrite | Non
 def mask_loop(result: Value, context: Context) -> Rewrite | None:
     """Matches a select between versions of a buffer, one of which comes out of a loop or branch.
 
-    It rewrites every such select on the same mask, since each may be what discards the others' reads.
+    It rewrites every such select on the same mask, since each may discard what the others read.
     """
     first = _match(result)
     if first is None:

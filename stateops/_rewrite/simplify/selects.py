@@ -62,7 +62,7 @@ def mask_writes(result: Value, context: Context) -> Rewrite | None:
 
 
 def _is_read(version: Value, own: set[Node]) -> bool:
-    """Whether anything uses `version` but reshapes and the `own` nodes, as their buffer or a case."""
+    """Whether anything but reshapes and the `own` nodes uses `version`."""
     reshapes = views(version)
     allowed = own | {view.node for view in reshapes}
     return any(user not in allowed for view in reshapes for user in view.users)
@@ -80,7 +80,7 @@ class _Select:
         return self.node.results[0].shape
 
     def shape_for(self, write: Write) -> Shape:
-        """The shape in which to repeat `write`. Any will do if the choice is the same everywhere."""
+        """The shape in which to repeat `write`. Any will do if the choice is uniform."""
         if self.axes or reshaped_sizes(write.buffer.shape, write.sizes, self.shape):
             return self.shape
         return write.buffer.shape

@@ -116,7 +116,7 @@ class Backgrounds:
         return bool(found.patches) and found.buffer is not None and is_buffer(found.buffer)
 
     def is_needed_whole(self, value: Value) -> bool:
-        """Whether `value` is an update that will be made, so that its users can take it as given."""
+        """Whether `value` is an update that will be made, so that its users can just read it."""
         if not self.is_update(value):
             return False
         axes = self.of(value).axes
@@ -225,9 +225,9 @@ def _elementwise(node: Node, operands: list[Background]) -> Background:
         if operands[position].equals(0) and (found := _scaled_zero(node, position, operands)):
             return found
     is_float = jnp.issubdtype(result.dtype, jnp.floating)
-    if node.name == "convert_element_type" and (narrow := _before_widening(operands[0].buffer)):
-        if narrow.dtype == result.dtype and (is_float or not poisons):
-            return Background(buffer=narrow, poisons=poisons)
+    narrow = _before_widening(operands[0].buffer) if node.name == "convert_element_type" else None
+    if narrow and narrow.dtype == result.dtype and (is_float or not poisons):
+        return Background(buffer=narrow, poisons=poisons)
     keeps_nan = node.name in ARITHMETIC or node.params.get("y", 0) != 0
     if node.name == "convert_element_type":
         keeps_nan = jnp.issubdtype(node.operands[0].dtype, jnp.floating)

@@ -102,7 +102,7 @@ class Rows:
         )
 
     def _shared(self, x: Array) -> Array:
-        """`x`, with all its entries on every device, so that they needn't exchange a whole buffer."""
+        """`x`, with all its entries on every device, which then needn't exchange a buffer."""
         if not self._partitioned:
             return x
         return replicate_leading_axis(x)
@@ -127,10 +127,10 @@ class Rows:
         if node is not None and (node, axes) in self._parts and (write := Write.of(value)):
             return self._after_write(write, axes, steps)
         has_rows = any(axis is not None for axis in axes)
+        rows = None
         if node and node.name in ROW_LOCAL and has_rows and steps:
-            if (rows := self._apply(node, axes, steps - 1)) is not None:
-                return rows
-        return self._gather(value, axes)
+            rows = self._apply(node, axes, steps - 1)
+        return self._gather(value, axes) if rows is None else rows
 
     def _gather(self, value: Value, axes: RowAxes) -> Array:
         starts = {a: x for a, x in zip(axes, self._starts, strict=True) if a is not None}

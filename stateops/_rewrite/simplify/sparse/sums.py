@@ -47,7 +47,7 @@ def scatter_into(result: Value, context: Context) -> Rewrite | None:
 
 
 def is_scattered_by_xla(value: Value) -> bool:
-    """Whether `value` is such a sum. XLA adds its rows to the buffer one by one, unless in bfloat16."""
+    """Whether `value` is such a sum, whose rows XLA adds one by one, unless in bfloat16."""
     if value.node is None or value.made_by not in _SUMS or value.dtype == jnp.bfloat16:
         return False
     return _buffer_and_writes(value.node) is not None

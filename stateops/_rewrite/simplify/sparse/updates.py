@@ -5,7 +5,7 @@ make that NaN, as an infinite learning rate does, the program tests for it, and 
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import jax.numpy as jnp
 import numpy as np
@@ -91,7 +91,7 @@ class _Plan:
         for old, new in replacements.items():
             old.graph.replace(old, new)
 
-    def _emit(self, graph: Graph, jobs: dict[Value, Callable[[], Array]]) -> list[Value]:
+    def _emit(self, graph: Graph, jobs: Mapping[Value, Callable[[], Array]]) -> list[Value]:
         at = max(jobs, key=lambda x: x.position).node
         assert at is not None
         try:
@@ -133,6 +133,7 @@ class _Plan:
         assert node is not None
         (value,) = node.operands
         background, rows = self._backgrounds.of(value), self._rows_of(value)
+        assert background.constant is not None
         contents = rows.of(value)
         is_last = lax.broadcast_in_dim(rows.is_last, contents.shape, [0])
         contents = jnp.where(is_last, contents, background.constant)

@@ -97,7 +97,7 @@ class Uses:
         return True
 
     def _stays_sparse(self, cond: Node, result: Value) -> bool:
-        """Whether every branch returns the same constant but for its rows, for a use that can tell."""
+        """Whether every branch returns one constant but for its rows, and that is of use."""
         found = [self._backgrounds.of(x) for x in branch_outputs(cond, result)]
         if not all(same_number(x.constant, found[0].constant) for x in found):
             return False

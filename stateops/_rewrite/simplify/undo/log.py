@@ -1,7 +1,7 @@
 """A log of the writes that an iteration makes to a carry, with which to undo or redo them.
 
-An entry has the windows of a write and what they held before it or, to redo it, after. Putting those
-back only moves bits, so it is exact whatever the write did, and however its indices repeat.
+An entry has the windows of a write and what they held before it or, to redo it, after. Putting
+those back only moves bits, so it is exact whatever the write did, and however its indices repeat.
 """
 
 import dataclasses

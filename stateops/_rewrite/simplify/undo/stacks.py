@@ -30,7 +30,7 @@ from stateops._rewrite.simplify.undo.recipes import Recipe
 
 
 class _Link(NamedTuple):
-    """A `scan` that saves a stack and one that takes it, perhaps inside such a pair of `outer` ones."""
+    """A `scan` that saves a stack and one that takes it, perhaps inside an `outer` pair."""
 
     saver: Node
     taker: Node
@@ -48,7 +48,7 @@ class _Link(NamedTuple):
         return self.outer.in_taker(value)
 
     def in_taker(self, value: Value) -> Value:
-        """A value of the saver's body, or of a branch in it, in the taker's iteration of that number."""
+        """A value of the saver's body, or of a branch in it, in the taker's matching iteration."""
         body = self.saver.bodies[0]
         while value.graph is not body and value.graph.parent and is_within(value.graph, body):
             cond = value.graph.parent
@@ -100,7 +100,7 @@ def undo_writes(stack: Value, context: Context) -> Rewrite | None:
 
 
 def _takers(stack: Value) -> list[tuple[Node, int, _Link | None]] | None:
-    """Each scan that takes `stack`, its position there and the loops around, if nothing else uses it."""
+    """Each scan that takes `stack`, with its position and the loops around, if only those do."""
     found: list[tuple[Node, int, _Link | None]] = []
     for user in stack.users:
         for position in user.positions(stack):
@@ -122,7 +122,7 @@ def _takers(stack: Value) -> list[tuple[Node, int, _Link | None]] | None:
 
 
 def _uses(link: _Link, value: Value, saved: Value) -> Iterator[_Use]:
-    """Where the taker needs `saved`. What comes out of a branch is needed only in the same branch."""
+    """Where the taker needs `saved`. What leaves a branch is needed only in the same branch."""
     source = saved.node
     conds = [user for user in value.users if source and _takes_the_same_branch(user, source)]
     recipe = Recipe(link.saver, saved)
