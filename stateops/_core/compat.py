@@ -21,7 +21,7 @@ _VERSION = jax.__version_info__[:3]
 
 @functools.cache
 def _private(module: str) -> ModuleType:
-    """A module of `jax._src`. It is looked up when used, so one that moves breaks only its users."""
+    """A module of `jax._src`. It is looked up late, so one that moves breaks only its users."""
     return importlib.import_module(f"jax._src.{module}")
 
 

@@ -2,5 +2,5 @@
 
 `grad` of a `scan` stacks whatever the backward pass needs among its `ys`, and a second `scan` takes
 those as `xs`. `stacks` matches such a pair. `log` lets the second loop carry the buffer, and take
-it back one iteration at a time. `recipes` computes a saved view again from the version of the buffer.
+it back one iteration at a time. `recipes` computes a saved view again from the buffer.
 """
