@@ -56,7 +56,9 @@ def mosaic_gpu_knows_ampere() -> bool:
 def mosaic_gpu_load(ref: Any) -> Any:
     """All of a ref to global memory, for any layout. Older versions of `load` need an index."""
     load = importlib.import_module("jax.experimental.pallas.mosaic_gpu").load
-    return load(ref, *[()] * (_VERSION < (0, 11, 2)), optimized=False)
+    if _VERSION < (0, 11, 2):
+        return load(ref, (), optimized=False)
+    return load(ref, optimized=False)
 
 
 def mosaic_gpu_store(ref: Any, value: Any) -> None:
@@ -93,20 +95,6 @@ def with_a_device(ctx: Any) -> Any:
         return ctx
     axes = context(1, (jax.local_devices()[0],), axes.abstract_mesh)
     return ctx.replace(module_context=ctx.module_context.replace(axis_context=axes))
-
-
-def with_thread_settings(fun: Callable[[], Any]) -> Callable[[], Any]:
-    """`fun` for a new thread, with this one's JAX settings, which key every compilation cache."""
-    config = _private("config")
-    settings = (x for x in vars(config).values() if isinstance(x, config.config_ext.Config))
-    values = [(setting, setting.get_local()) for setting in settings]
-
-    def run() -> Any:
-        for setting, value in values:
-            setting.set_local(value)
-        return fun()
-
-    return run
 
 
 def static_options(fun: Callable[..., Any]) -> dict[str, Any]:
@@ -311,8 +299,9 @@ def call_primitive(name: str) -> Primitive:
     primitive = Primitive(name)
     core: Any = _extend_core
     core.register_call_primitive_rules(primitive)
-    checks = _private("checkify").error_checks
-    checks[primitive] = checks[_private("core").eval_jaxpr_p]
+    with _optional(f"checkify makes no checks inside {name}"):
+        checks = _private("checkify").error_checks
+        checks[primitive] = checks[_private("core").eval_jaxpr_p]
     return primitive
 
 
@@ -321,7 +310,7 @@ def _closed_call_primitive(name: str) -> Primitive:
     core, ad = _private("core"), _private("interpreters.ad")
     discharge, partial_eval = _private("state.discharge"), _private("interpreters.partial_eval")
 
-    class Call(core.ClosedCallPrimitive):
+    class Call(core.ClosedCallPrimitive):  # type: ignore[name-defined]
         def bind_with_trace(self, trace: Any, args: Any, avals: Any, params: Any, /) -> Any:
             if type(trace).__name__ != "ShardMapTrace":
                 return super().bind_with_trace(trace, args, avals, params)
@@ -352,16 +341,17 @@ XLA_COMPILES_TRITON = not (0, 11, 0) <= _VERSION < (0, 11, 2)
 
 def skip_index_checks(primitive: Primitive) -> None:
     """Has `checkify` make every check but those of indices in the body of a `call_primitive`."""
-    checkify = importlib.import_module("jax._src.checkify")
 
     def rule(*args: Any, call_jaxpr: Any, **_: Any) -> Any:
+        checkify = _private("checkify")
         # Newer versions pass a context before the error.
         at = 0 if isinstance(args[0], checkify.Error) else 1
         context, (error, enabled, *operands) = args[:at], args[at:]
         enabled = enabled - checkify.index_checks
         return checkify.checkify_jaxpr(*context, call_jaxpr, enabled, error, *operands)
 
-    checkify.error_checks[primitive] = rule
+    with _optional("checkify may report indices that its operators drop on purpose"):
+        _private("checkify").error_checks[primitive] = rule
 
 
 def cached_only(jitted: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,7 +7,7 @@ and fails with an error of its own on a scatter under `vmap`.
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 from jax.interpreters import mlir
@@ -20,9 +20,13 @@ Result = TypeVar("Result")
 
 _unchecked_p = compat.call_primitive("stateops_unchecked")
 compat.skip_index_checks(_unchecked_p)
-mlir.register_lowering(
-    _unchecked_p, functools.partial(mlir.core_call_lowering, name="unchecked"), cacheable=False
-)
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call_jaxpr: Any, **_: object) -> Any:
+    return mlir.core_call_lowering(ctx, *operands, name="unchecked", call_jaxpr=call_jaxpr)
+
+
+mlir.register_lowering(_unchecked_p, _lower, cacheable=False)
 
 
 def unchecked_indices(fun: Callable[Args, Result]) -> Callable[Args, Result]:
@@ -38,6 +42,6 @@ def unchecked_indices(fun: Callable[Args, Result]) -> Callable[Args, Result]:
         closed, types = jax.make_jaxpr(lambda: fun(*args, **kwargs), return_shape=True)()
         jaxpr, operands = compat.separate_consts(closed)
         params = _unchecked_p.get_bind_params({"call_jaxpr": jaxpr})
-        return jax.tree.structure(types).unflatten(_unchecked_p.bind(*operands, **params))
+        return jax.tree.unflatten(jax.tree.structure(types), _unchecked_p.bind(*operands, **params))
 
     return unchecked

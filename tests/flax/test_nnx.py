@@ -139,7 +139,7 @@ def test_it_decodes_and_differentiates_with_rank_promotion_forbidden():
         plain = jax.jit(jax.grad(lambda x: layer(x, n).sum()))(x)
         cached = jax.jit(jax.grad(lambda x: layer.with_cache(cache, x, n)[1].sum()))(x)
         cache = layer.with_cache(cache, x, n)[0].copy_slot(1, 0)
-        assert cache.mask(3).sum() == 12 and cache.k.shape == (2, 64, 2, 2)
+        assert cache.mask(3, n=3).sum() == 12 and cache.k.shape == (2, 64, 2, 2)
     np.testing.assert_allclose(cached, plain, atol=1e-5)
 
 
