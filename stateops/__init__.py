@@ -24,6 +24,7 @@ from stateops._rewrite.api import in_place
 from stateops._steps.jit import jit
 from stateops._steps.recover import recover
 from stateops._steps.store import Store
+from stateops._whole.rewriting import in_place_all
 
 __version__ = "0.1.0"
 
@@ -44,6 +45,7 @@ __all__ = [
     "explain",
     "forward_mode",
     "in_place",
+    "in_place_all",
     "jit",
     "pack",
     "packed_map",

@@ -7,7 +7,7 @@ import importlib
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from types import ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import jax
@@ -386,6 +386,37 @@ def wrap_key_data(data: jax.Array, dtype: Any) -> jax.Array:
 def current_trace() -> jax.core.Trace:
     """The trace that a primitive would be bound on now."""
     return _private("core").trace_ctx.trace
+
+
+def set_trace(trace: jax.core.Trace) -> None:
+    """`set_current_trace`, for code that can't be a `with` block."""
+    _private("core").trace_ctx.set_trace(trace)
+
+
+def has_jaxprs(params: dict[str, Any]) -> bool:
+    """Whether a primitive with these parameters has a program inside."""
+    return any(True for _ in _extend_core.jaxprs_in_params(params))
+
+
+def eagerness_test() -> CodeType:
+    """The function by which JAX asks whether no transformation is active."""
+    return _private("core").TracingContext.is_top_level.__code__
+
+
+def is_dispatching_jit(test: FrameType) -> bool:
+    """Whether this call of the `eagerness_test` decides if a `jit` bypasses the current trace."""
+    asker = test.f_back and test.f_back.f_back
+    return asker is not None and asker.f_code is _private("pjit")._run_python_pjit.__code__
+
+
+def jit_runner() -> CodeType:
+    """The function that runs a `jit` which isn't in the C++ cache. It takes a `jaxpr`."""
+    return _private("pjit")._pjit_call_impl_python.__code__
+
+
+def compiled_name(compiled: Any) -> str:
+    """The name of the function of a `jax.stages.Compiled`."""
+    return compiled._executable.unsafe_call.name.removeprefix("jit(").removesuffix(")")
 
 
 def belongs_to(x: object, trace: jax.core.Trace) -> bool:

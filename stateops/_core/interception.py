@@ -1,29 +1,51 @@
-"""Seeing each primitive that eager code binds, those of functions compiled earlier included.
+"""Seeing each program that eager code runs, those of functions compiled earlier included.
 
-The code still counts as eager for stateops and for Flax NNX. It doesn't for `jax.set_mesh` and
-`jax.sharding.get_mesh`, which refuse to run in it. Other threads are not intercepted.
+A trace without tracers receives them. It is local to its thread, and passes for JAX's own eager
+trace with everything but the dispatch of a `jit`.
 """
 
 import contextlib
+import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import jax
 from jax.extend.core import Primitive, set_current_trace
+from jax.extend.core.primitives import jit_p
 
 from stateops._core import compat
+from stateops._core.watching import Watcher, watching
 
 Params = dict[str, Any]
-# Takes a primitive, its concrete operands and its parameters. Returns the parameters to run with.
-Editor = Callable[[Primitive, Sequence[object], Params], Params]
+# Takes the concrete operands of a `jit` and its parameters. Returns the parameters to run with.
+Editor = Callable[[Sequence[object], Params], Params]
+# Takes the operands, the parameters that it ran with, and its results.
+Observer = Callable[[Sequence[object], Params, Sequence[object]], None]
+
+# Values of `compat.dispatch_key`. All traces here look alike to `jit`, whose cache would otherwise
+# run programs unseen. A program that has been seen runs as outside, so it isn't compiled again.
+_UNSEEN, _SEEN = True, None
 
 
 @contextlib.contextmanager
-def intercepting(edit: Editor) -> Iterator[None]:
-    """Passes every primitive that the eager code inside runs through `edit`. Blocks may nest."""
-    parent = compat.current_trace()
-    # The two traces look alike to `jit`, whose cache would otherwise run programs unseen.
-    with _dispatch_key(True), compat.passing_for(parent, _Interceptor(parent, edit)):
+def intercepting(*, edit: Editor | None = None, observe: Observer | None = None) -> Iterator[None]:
+    """Passes every program that the eager code inside runs through `edit`, and then to `observe`.
+
+    Blocks may nest. In whichever order they do, observers see what all the editors have made.
+    """
+    outer = compat.current_trace()
+    if isinstance(outer, _Interceptor):
+        eager, editors, observers = outer.eager, [*outer.editors], [*outer.observers]
+    else:
+        eager, editors, observers = outer, [], []
+    if edit and edit not in editors:
+        editors.insert(0, edit)
+    if observe:
+        observers.insert(0, observe)
+    trace = _Interceptor(eager, editors, observers)
+    with watching(_eager_when_asked()), _dispatch_key(_UNSEEN), compat.passing_for(outer, trace):
         yield
 
 
@@ -32,19 +54,53 @@ def is_intercepted() -> bool:
     return isinstance(compat.current_trace(), _Interceptor)
 
 
-class _Interceptor(jax.core.Trace):
-    """A trace that has no tracers, and leaves the work to its parent."""
+def is_accounted_for() -> bool:
+    """Whether a program that is being dispatched has been seen, or is one of our own helpers."""
+    return compat.dispatch_key().value is _SEEN
 
-    def __init__(self, parent: jax.core.Trace, edit: Editor) -> None:
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Runs the code inside as if no block were open."""
+    trace = compat.current_trace()
+    eager = trace.eager if isinstance(trace, _Interceptor) else trace
+    with _dispatch_key(_SEEN), set_current_trace(eager):
+        yield
+
+
+class _Interceptor(jax.core.Trace):
+    """A trace that has no tracers, and leaves the work to the eager one."""
+
+    def __init__(
+        self, eager: jax.core.Trace, editors: list[Editor], observers: list[Observer]
+    ) -> None:
         super().__init__()
-        self._parent, self._edit = parent, edit
+        self.eager, self.editors, self.observers = eager, editors, observers
 
     def process_primitive(
         self, primitive: Primitive, operands: Sequence[object], params: Params, /
     ) -> object:
-        with _dispatch_key(None), set_current_trace(self._parent):
-            params = self._edit(primitive, operands, params)
-            return self._parent.process_primitive(primitive, operands, params)
+        if primitive is not jit_p and compat.has_jaxprs(params):
+            # A loop or a branch comes back as a `jit` of itself, and a `checkpoint` as its parts.
+            with set_current_trace(self):
+                return primitive.impl(*operands, **params)
+        key = compat.dispatch_key()
+        before = key.swap_local(_SEEN)  # a context manager would cost a tenth of the call
+        try:
+            with set_current_trace(self.eager):
+                if primitive is jit_p:
+                    return self._run(operands, params)
+                return self.eager.process_primitive(primitive, operands, params)
+        finally:
+            key.set_local(before)
+
+    def _run(self, operands: Sequence[object], params: Params) -> object:
+        for edit in self.editors:
+            params = edit(operands, params)
+        results = self.eager.process_primitive(jit_p, operands, params)
+        for observe in self.observers:
+            observe(operands, params, results)
+        return results
 
     def process_custom_jvp_call(self, _: Primitive, fun: Any, *rest: Any, **options: Any) -> object:
         with set_current_trace(self):
@@ -52,18 +108,42 @@ class _Interceptor(jax.core.Trace):
 
     process_custom_vjp_call = process_custom_jvp_call
 
-    def stage_value(self, *args: object) -> object:
-        return self._forward("stage_value", *args)
+    def process_call(
+        self, primitive: Primitive, fun: object, operands: Sequence[object], params: Params, /
+    ) -> object:
+        with set_current_trace(self):
+            return primitive.impl(fun, *operands, **params)
 
-    def process_call(self, *args: object) -> object:
-        return self._forward("process_call", *args)
+    def stage_value(self, value: object) -> object:
+        with _dispatch_key(_SEEN), set_current_trace(self.eager):
+            return self.eager.stage_value(value)
 
     def process_shard_map(self, *args: object, **params: object) -> object:
-        return self._forward("process_shard_map", *args, **params)
+        eager: Any = self.eager
+        with set_current_trace(eager):
+            return eager.process_shard_map(*args, **params)
 
-    def _forward(self, method: str, /, *args: object, **params: object) -> object:
-        with _dispatch_key(None), set_current_trace(self._parent):
-            return getattr(self._parent, method)(*args, **params)
+
+@functools.cache
+def _eager_when_asked() -> Watcher:
+    """Has the interceptor step aside while JAX asks whether code is eager.
+
+    Otherwise `jax.set_mesh` would refuse to run, and `pmap` wouldn't place its arguments.
+    """
+    aside = threading.local()
+
+    def started(frame: FrameType) -> None:
+        trace = compat.current_trace()
+        aside.trace = None
+        if isinstance(trace, _Interceptor) and not compat.is_dispatching_jit(frame):
+            aside.trace = trace
+            compat.set_trace(trace.eager)
+
+    def returning(_: FrameType) -> None:
+        if trace := vars(aside).pop("trace", None):
+            compat.set_trace(trace)
+
+    return Watcher(compat.eagerness_test(), started, returning)
 
 
 @contextlib.contextmanager

@@ -51,7 +51,7 @@ def in_place(fun: Callable[Args, Result]) -> Callable[Args, Result]:
         if not is_eager():
             return staged(fun, args, kwargs, primitive.call, _TRACED_FOR)
         # Single operations can't be done in place, but loops and jitted functions are compiled.
-        with intercepting(primitive.with_rewritten_bodies):
+        with intercepting(edit=primitive.with_rewritten_body):
             return fun(*args, **kwargs)
 
     return transformed

@@ -5,24 +5,23 @@ see what the user wrote, the selects that an outer `vmap` adds are rewritten too
 is known.
 """
 
+import dataclasses
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 from jax import Array
-from jax.extend.core import Primitive
+from jax.extend.core import Jaxpr, subjaxprs
 from jax.interpreters import mlir
 
 from stateops._core import compat
+from stateops._core.arrays import LARGE_BYTES, nbytes
 from stateops._core.interception import Params
 from stateops._dispatch.target import Target, lowering_target, target_of
 from stateops._rewrite.driver import rewrite
 
 in_place_p = compat.call_primitive("in_place")
-
-# The parameters that hold the body, for each primitive that is compiled when it is run eagerly.
-_PROGRAMS = {"jit": ("jaxpr",), "scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr")}
 
 
 def call(jaxpr: Any) -> list[Array]:
@@ -31,28 +30,70 @@ def call(jaxpr: Any) -> list[Array]:
     return in_place_p.bind(*consts, **in_place_p.get_bind_params({"call_jaxpr": jaxpr}))
 
 
-def with_rewritten_bodies(
-    primitive: Primitive, operands: Sequence[object], params: Params
-) -> Params:
-    """The parameters with which eager code should bind `primitive`, for `intercepting`."""
-    if primitive.name != "cond" and primitive.name not in _PROGRAMS:
+def with_rewritten_body(operands: Sequence[object], params: Params) -> Params:
+    """The parameters with which eager code should run a `jit`, for `intercepting`."""
+    jaxpr = params["jaxpr"]
+    rewrites = _rewrites_of(jaxpr)
+    if not rewrites.may_apply:
         return params
-    target = target_of(*(x for x in operands if isinstance(x, jax.Array)))
-    if primitive.name == "cond":
-        return params | {"branches": tuple(_rewritten(x, target) for x in params["branches"])}
-    return params | {key: _rewritten(params[key], target) for key in _PROGRAMS[primitive.name]}
+    # Finding the target costs more than the rest of a call.
+    placement = jax.sharding.get_abstract_mesh(), params["out_shardings"], *_shardings(operands)
+    if placement not in rewrites.targets:
+        rewrites.targets[placement] = target_of_jit(operands, params)
+    return params | {"jaxpr": _rewritten(jaxpr, rewrites.targets[placement])}
 
 
-_cache: weakref.WeakKeyDictionary[Any, dict[Target, Any]] = weakref.WeakKeyDictionary()
+def target_of_jit(operands: Sequence[object], params: Params) -> Target:
+    """What a `jit` with these concrete operands is compiled for."""
+    asked = [*params["in_shardings"], *params["out_shardings"]]
+    placed = [
+        jax.ShapeDtypeStruct((), bool, sharding=x.update(spec=jax.P()))
+        for x in asked
+        if isinstance(x, jax.NamedSharding)
+    ]
+    return target_of(*(x for x in operands if isinstance(x, Array)), *placed)
 
 
-def _rewritten(jaxpr: Any, target: Target) -> Any:
+def has_large_values(jaxpr: Jaxpr) -> bool:
+    """Whether `jaxpr` takes or makes, at any depth, an array that is worth not copying."""
+    jaxpr = compat.open_jaxpr(jaxpr)
+    made = (var for eqn in jaxpr.eqns for var in eqn.outvars)
+    for var in (*jaxpr.constvars, *jaxpr.invars, *made):
+        if hasattr(var.aval, "dtype") and nbytes(var.aval) >= LARGE_BYTES:
+            return True
+    return any(map(has_large_values, subjaxprs(jaxpr)))
+
+
+def _shardings(operands: Sequence[object]) -> set[object]:
+    return {getattr(x, "sharding", None) for x in operands}
+
+
+@dataclasses.dataclass
+class _Rewrites:
+    """What is known of one jaxpr. It mustn't hold that jaxpr, which would then never be freed."""
+
+    may_apply: bool
+    targets: dict[Hashable, Target] = dataclasses.field(default_factory=dict)
+    jaxprs: dict[Target, Jaxpr | None] = dataclasses.field(default_factory=dict)
+
+
+_cache: weakref.WeakKeyDictionary[Jaxpr, _Rewrites] = weakref.WeakKeyDictionary()
+
+
+def _rewrites_of(jaxpr: Jaxpr) -> _Rewrites:
+    if (found := _cache.get(jaxpr)) is None:
+        found = _cache[jaxpr] = _Rewrites(has_large_values(jaxpr))
+    return found
+
+
+def _rewritten(jaxpr: Jaxpr, target: Target) -> Jaxpr:
     """The same object for the same `jaxpr`, so that JAX compiles it once."""
-    results = _cache.setdefault(jaxpr, {})
-    if target not in results:
+    if (known := _cache.get(jaxpr)) is None:
+        known = _cache[jaxpr] = _Rewrites(may_apply=True)
+    if target not in known.jaxprs:
         new, _ = rewrite(jaxpr, target)
-        results[target] = None if new is jaxpr else new  # or the entry would keep its key alive
-    return results[target] or jaxpr
+        known.jaxprs[target] = None if new is jaxpr else new
+    return known.jaxprs[target] or jaxpr
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call_jaxpr: Any, **_: Any) -> Any:

@@ -1,0 +1,104 @@
+"""Being told when a function starts and returns, through Python's interface for profilers."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+
+
+@dataclasses.dataclass(frozen=True)
+class Watcher:
+    """What to call, in the thread that runs `code` and with its frame."""
+
+    code: CodeType
+    started: Callable[[FrameType], None]
+    returning: Callable[[FrameType], None] | None = None
+
+
+_lock = threading.Lock()
+_blocks: collections.Counter[int] = collections.Counter()
+_watchers: dict[int, Watcher] = {}  # by the id of the code, whose own hash is slow
+
+
+@contextlib.contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    """Runs `watcher` while any such block is open. A function has one watcher."""
+    key = id(watcher.code)
+    with _lock:
+        _watchers[key] = watcher
+        _blocks[key] += 1
+        if _blocks[key] == 1:
+            _set_events(watcher.code, True)
+    try:
+        with _in_this_thread():
+            yield
+    finally:
+        with _lock:
+            _blocks[key] -= 1
+            if not _blocks[key]:
+                _set_events(watcher.code, False)
+
+
+if sys.version_info >= (3, 12):
+    _in_this_thread = contextlib.nullcontext
+
+    def _set_events(code: CodeType, on: bool) -> None:
+        events = sys.monitoring.events
+        wanted = events.PY_START | events.PY_RETURN if on else events.NO_EVENTS
+        sys.monitoring.set_local_events(_tool(), code, wanted)
+
+    @functools.cache
+    def _tool() -> int:
+        monitoring = sys.monitoring
+        unreserved = 3, 4  # the other ids are for debuggers, coverage, profilers and optimisers
+        free = [tool for tool in unreserved if monitoring.get_tool(tool) is None]
+        if not free:
+            users = " and ".join(str(monitoring.get_tool(tool)) for tool in unreserved)
+            raise RuntimeError(f"stateops needs an id of sys.monitoring, but {users} hold them.")
+        monitoring.use_tool_id(free[0], "stateops")
+        monitoring.register_callback(free[0], monitoring.events.PY_START, _started)
+        monitoring.register_callback(free[0], monitoring.events.PY_RETURN, _returning)
+        return free[0]
+
+    def _started(code: CodeType, _offset: int) -> None:
+        _watchers[id(code)].started(sys._getframe(1))
+
+    def _returning(code: CodeType, _offset: int, _result: object) -> None:
+        if returning := _watchers[id(code)].returning:
+            returning(sys._getframe(1))
+
+else:
+    # Python 3.11 has only a hook for all functions, for each thread, which slows Python code down.
+
+    def _set_events(code: CodeType, on: bool) -> None:
+        if not on:
+            del _watchers[id(code)]
+        if threading.getprofile() in (None, _profile):
+            threading.setprofile(_profile if _watchers else None)
+
+    @contextlib.contextmanager
+    def _in_this_thread() -> Iterator[None]:
+        if sys.getprofile() is not None:  # an outer block, or a profiler that must keep its hook
+            yield
+            return
+        sys.setprofile(_profile)
+        try:
+            yield
+        finally:
+            if sys.getprofile() is _profile:
+                sys.setprofile(None)
+
+    def _profile(frame: FrameType, event: str, _: object) -> None:
+        if event == "call":
+            if not _watchers:  # a thread that has outlived the blocks
+                sys.setprofile(None)
+            elif watcher := _watchers.get(id(frame.f_code)):
+                watcher.started(frame)
+        elif event == "return":
+            watcher = _watchers.get(id(frame.f_code))
+            if watcher and watcher.returning:
+                watcher.returning(frame)

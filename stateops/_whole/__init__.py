@@ -1,0 +1,1 @@
+"""The blocks that judge or rewrite every program that runs inside them."""
