@@ -3,6 +3,9 @@
 `attend` returns no cache, so nothing in the program says that it comes before a `truncate` of the
 same cache, and XLA would copy the cache to be safe. While tracing, we therefore note each result of
 `attend`, and have the counts that drive the erasing depend on it. No value changes.
+
+The notes stand outside the program because they must work under a plain `jax.jit`, whose jaxpr we
+never see. Without them every result is the same, and such a step copies the cache.
 """
 
 import dataclasses
@@ -19,6 +22,7 @@ from stateops._buffers.notes import Notes
 from stateops._buffers.sequences import Cache, Rows
 from stateops._core.primitives import define_lowering, lower_plain
 from stateops._core.tracing import mesh_of
+from stateops._dispatch.target import lowering_target
 from stateops._xla.ordering import after
 
 
@@ -80,9 +84,16 @@ def _keys(cache: Rows) -> Array:
 
 
 def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: object) -> Sequence[object]:
+    partitioned = lowering_target(platform, ctx).partitioned
+
     def plain(counts: Array, *results: Array) -> list[Array]:
         for result in results:
-            counts = after(result, counts)
+            if partitioned:  # where reading an element of the result would take a collective
+                # Twice, because XLA removes from a barrier an operand that nothing else uses.
+                _, counts = lax.optimization_barrier((result, counts))
+                _, counts = lax.optimization_barrier((result, counts))
+            else:
+                counts = after(result, counts)
         return [counts]
 
     return lower_plain(plain, mesh_of(*ctx.avals_in), ctx, *operands)

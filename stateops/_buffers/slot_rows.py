@@ -17,6 +17,7 @@ from stateops._dispatch.target import target_of
 from stateops._ops.copy_within import copy_within, in_chunks
 from stateops._ops.ragged_copy.api import sequence_slice
 from stateops._ops.rows import zero_rows
+from stateops._xla import versions
 
 _ZERO_BYTES = 16 << 10  # the zeros that a CPU copies from, again and again
 _GATHER_BYTES = 128 << 20  # the most to gather at once, where the work can't follow the rows held
@@ -79,7 +80,7 @@ def _in_runs(x: Array, n: Array, starts: Array) -> Array:
 
 def _erase_partitioned(x: Array, erased: Array, platform: str) -> Array:
     """On automatic mesh axes, where a loop over the rows that go would need a collective."""
-    if platform == "tpu" or (platform == "cpu" and bits.cpu_converts(x.dtype)):
+    if platform == "tpu" or (platform == "cpu" and versions.cpu_converts(x.dtype)):
         return bits.select(erased[:, None, :, None], jnp.zeros_like(x), x)  # a scatter costs more
     count = x.shape[2]
     rows = jnp.where(erased, jnp.arange(count, dtype=np.int32), count)
