@@ -21,8 +21,25 @@ def notes(fun, *args, target=Target("cpu")):  # noqa: B008
     return rewrite(jax.make_jaxpr(fun)(*args), target, check=verify)[1]
 
 
-def made(fun, *args):
-    return {note.rule for note in notes(fun, *args) if note.made}
+def made(fun, *args, platform="cpu"):
+    return {note.rule for note in notes(fun, *args, target=Target(platform)) if note.made}
+
+
+def compiled(fun, *args, donate=()):
+    return jax.jit(fun, donate_argnums=donate).lower(*args).compile()
+
+
+def temporaries(program):
+    return program.memory_analysis().temp_size_in_bytes
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Equal but for the order of sums, with NaN and infinity in the same places."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for x, y in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+        assert (x.shape, x.dtype) == (y.shape, y.dtype)
+        x, y = (np.asarray(z).astype(np.float64) for z in (x, y))
+        np.testing.assert_allclose(x, y, rtol=tolerance, atol=tolerance)
 
 
 def assert_equal(actual, expected):

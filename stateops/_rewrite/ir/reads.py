@@ -10,6 +10,7 @@ from jax import Array, lax
 from stateops._core import bits
 from stateops._core.indices import MAX_INDEX
 from stateops._rewrite.ir.graph import Node, Shape, Value
+from stateops._rewrite.ir.thresholds import is_sparse
 from stateops._rewrite.ir.windows import MODES, Windows, clamp, indexed_axes, starts_in
 
 READS = ("gather", "dynamic_slice")
@@ -80,3 +81,9 @@ class Read:
         numbers, index = self.node.params["dimension_numbers"], self.node.operands[1].load()
         batches = numbers.operand_batching_dims, numbers.start_indices_batching_dims
         return starts_in(index, numbers.start_index_map, *batches)
+
+
+def reads_little(value: Value, user: Node) -> bool:
+    """Whether `user` only looks up a small part of `value`."""
+    read = Read.of(user.results[0]) if user.results else None
+    return read is not None and read.buffer is value and is_sparse(value, read.count, read.sizes)

@@ -18,8 +18,8 @@ from stateops._rewrite.ir.control import outermost
 from stateops._rewrite.ir.from_jaxpr import clone, emit
 from stateops._rewrite.ir.graph import Node, Value
 from stateops._rewrite.ir.ranges import bounds
-from stateops._rewrite.ir.reads import READS, Read
-from stateops._rewrite.ir.thresholds import is_large, is_sparse
+from stateops._rewrite.ir.reads import READS, Read, reads_little
+from stateops._rewrite.ir.thresholds import is_large
 from stateops._rewrite.ir.values import Axes, known, reshaped_from, spelled_out, unbroadcast, varies
 from stateops._rewrite.ir.writes import RaggedWrite, ScatterWrite, SliceWrite, Write
 from stateops._rewrite.rule import Context, Rewrite, Stage, rule
@@ -51,7 +51,7 @@ def join_halves(result: Value, context: Context) -> Rewrite | None:
         return None
     made = [x.results[-1] for x in between]
     users = {x: [user for user in x.users if user not in between] for x in (*gates, *made)}
-    if not all(_reads_little(x, user) for x in users if x is not result for user in users[x]):
+    if not all(reads_little(x, user) for x in users if x is not result for user in users[x]):
         return None
     mask = first.node.operands[0]  # type: ignore[union-attr]
     is_kept_if_set = first.node.operands[2] is one.buffer  # type: ignore[union-attr]
@@ -164,11 +164,6 @@ def _choose(mask: Value, like: Value, if_set: Value | None, if_clear: Value | No
     return lax.select(lax.reshape(mask.load(), like.shape) if mask.shape else mask.load(), *cases)
 
 
-def _reads_little(value: Value, user: Node) -> bool:
-    read = Read.of(user.results[0]) if user.results else None
-    return read is not None and read.buffer is value and is_sparse(value, read.count, read.sizes)
-
-
 @rule([*READS, "ragged_take"], Stage.SIMPLIFY, done=None)
 def read_through_select(result: Value, context: Context) -> Rewrite | None:
     """Matches a read of a few rows of a select that nothing uses whole, to read its cases."""
@@ -182,7 +177,7 @@ def read_through_select(result: Value, context: Context) -> Rewrite | None:
     mask, *cases = select.operands
     if len(cases) != 2 or mask.dtype != np.bool_ or not any(map(_is_made_of_zeros, cases)):
         return None
-    if not all(_reads_little(buffer, x) or _only_takes(x, mask) for x in buffer.users):
+    if not all(reads_little(buffer, x) or _only_takes(x, mask) for x in buffer.users):
         return None
 
     def apply() -> None:

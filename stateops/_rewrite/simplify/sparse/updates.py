@@ -54,8 +54,6 @@ def update_rows(result: Value, context: Context) -> Rewrite | None:
         return None
     if not is_worth_it(write, uses.most_rows(), uses.may_repeat()):
         return None
-    for value in uses.updates:
-        _require_fill(backgrounds.of(value), context.target)
     plan = _Plan(backgrounds, uses, context.target)
     return Rewrite(buffer or result, plan.apply)
 
@@ -63,13 +61,6 @@ def update_rows(result: Value, context: Context) -> Rewrite | None:
 def _may_be_constant(buffer: Value) -> bool:
     """A quick test, which spares the analysis a long history of writes to an ordinary buffer."""
     return buffer.made_by not in WRITES and (buffer.node is not None or buffer.graph.is_open)
-
-
-def _require_fill(background: Background, target: Target) -> None:
-    if not background.poisons or not target.host_runs_control_flow:
-        return
-    if target.partitioned or not all(x.is_uniform for x in background.poisons):
-        raise Missed("testing the gradient's scale would make the host wait", background.buffer)
 
 
 class _Plan:
@@ -120,7 +111,12 @@ class _Plan:
         new = rows.of(value)
         if self._target.host_runs_control_flow:
             x, new = finished((x, new))
-            return windows.write(_filled_with_nan(x, background.poisoned().reshape(())), new)
+            is_uniform = all(poison.is_uniform for poison in background.poisons)
+            if is_uniform and not self._target.partitioned:
+                x = _filled_with_nan(x, background.poisoned().reshape(()))
+            else:  # one pass over each device's own part, which is all that is left of the update
+                x = with_poison(x, background.poisoned())
+            return windows.write(x, new)
         x = windows.write(x, new)
         return lax.cond(
             background.poisoned().any(),
