@@ -26,7 +26,8 @@ from stateops._core.placement import replicated
 from stateops._core.tracing import vary_like
 from stateops._core.types import ArrayInput, PyTree, Tree
 from stateops._core.unchecked import unchecked_indices
-from stateops._ops.rows import copy_rows, read_runs, zero_rows
+from stateops._ops.read_rows import read_runs
+from stateops._ops.rows import copy_rows, zero_rows
 
 Result = TypeVar("Result")
 

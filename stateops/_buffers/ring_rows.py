@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -16,6 +17,7 @@ from stateops._core.tracing import mesh_of
 from stateops._core.types import PyTree
 from stateops._core.unchecked import unchecked_indices
 from stateops._dispatch.target import Target, target_of
+from stateops._ops.read_rows import read_rows
 from stateops._ops.rows import copy_rows, on_numbers, zero_rows
 from stateops._xla import versions
 from stateops._xla.ordering import after
@@ -53,9 +55,16 @@ def _around(start: Array, n: Array, outside: Any, capacity: int) -> tuple[Array,
     return tuple(jnp.stack(pair) for pair in pairs)  # type: ignore[return-value]
 
 
-def _read(ring: RingRows, count: int, start: Array, n: Array, at: Any) -> Any:
-    """`count` rows of zeros, with `n` rows from index `start` of the ring put at `at`."""
-    return copy_rows(ring.stored, _blank(count, ring.stored), *_around(start, n, at, ring.capacity))
+def _read(ring: RingRows, index: Array, segments: Sequence[Array]) -> PyTree:
+    """The rows at `index`, which `segments` copy. An index of `capacity` gives zeros."""
+    return jax.tree.map(lambda x: read_rows(x, index, segments), ring.stored)
+
+
+def _read_run(ring: RingRows, count: int, start: Array, n: Array) -> PyTree:
+    """`n` rows from index `start` of the ring, and then zeros, to make `count`."""
+    steps = jnp.arange(count, dtype=np.int32)
+    index = jnp.where(steps < n, _advance(start, steps, ring.capacity), ring.capacity)
+    return _read(ring, index, _around(start, n, 0, ring.capacity))
 
 
 def _uses_indices(ring: RingRows) -> bool:
@@ -148,7 +157,7 @@ def swap(ring: Ring, rows: PyTree, n: Array) -> tuple[Ring, PyTree]:
     """As `push`, and also returns the rows overwritten."""
     capacity, count = ring.capacity, _count(rows)
     n = jnp.clip(n, 0, count)
-    evicted = _read(ring, count, ring.cursor, jnp.minimum(n, capacity), 0)
+    evicted = _read_run(ring, count, ring.cursor, jnp.minimum(n, capacity))
     if count > capacity:
         evicted = copy_rows(rows, evicted, n - capacity, np.int32(0), np.int32(capacity))
     return push(ring, rows, n, evicted), evicted
@@ -161,7 +170,7 @@ def latest(ring: RingRows, k: int) -> PyTree:
     start = _advance(ring.cursor, -k, ring.capacity)
     if k <= _MOST_SCATTERED and _uses_indices(ring):
         return _gather(ring, _advance(start, jnp.arange(k, dtype=np.int32), ring.capacity))
-    return _read(ring, k, start, jnp.int32(k), 0)
+    return _read_run(ring, k, start, jnp.int32(k))
 
 
 def _blank(count: int, like: PyTree) -> PyTree:
@@ -202,7 +211,7 @@ def get(ring: RingRows, index: Array) -> PyTree:
         return _gather(ring, index)
     flat = replicated(index).ravel()
     segments = jnp.ones_like(flat), flat, jnp.arange(len(flat), dtype=np.int32)
-    return _in_shape(copy_rows(ring.stored, _blank(len(flat), ring.stored), *segments), index.shape)
+    return _in_shape(_read(ring, jnp.where(flat < 0, ring.capacity, flat), segments), index.shape)
 
 
 @functools.partial(jax.jit, static_argnames=("k", "length"))
@@ -210,10 +219,11 @@ def sample_runs(ring: RingRows, key: Array, size: Array, k: int, length: int) ->
     """`k` runs of `length` rows, each within the last `size` rows of the stream."""
     age = jax.random.randint(key, (k,), length, size + 1, np.int32)  # of each run's first row
     starts = _advance(ring.cursor, -age, ring.capacity)
+    index = _advance(starts[:, None], jnp.arange(length, dtype=np.int32)[None], ring.capacity)
+    index = jnp.where(size >= length, index, ring.capacity)
     if _uses_indices(ring):
-        index = _advance(starts[:, None], jnp.arange(length, dtype=np.int32)[None], ring.capacity)
-        return _gather(ring, jnp.where(size >= length, index, -1))
+        return _gather(ring, index)
     n = jnp.broadcast_to(jnp.where(size >= length, np.int32(length), 0), (k,))
     segments = _around(starts, n, jnp.arange(k, dtype=np.int32) * length, ring.capacity)
-    rows = copy_rows(ring.stored, _blank(k * length, ring.stored), *(x.T.ravel() for x in segments))
+    rows = _read(ring, index.ravel(), [x.T.ravel() for x in segments])
     return _in_shape(rows, (k, length))

@@ -6,21 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir
 from jax.sharding import NamedSharding, PartitionSpec
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
-from stateops._core import compat
 from stateops._core.arrays import is_key
 from stateops._core.placement import Placement, named, place
-from stateops._core.tracing import is_eager, mesh_of
+from stateops._core.tracing import is_eager
 from stateops._core.types import ArrayInput, Tree
-from stateops._core.unchecked import unchecked_indices
 from stateops._ops.ragged_copy.api import sequence_slice
-from stateops._xla.ordering import finished
 
 
 def row_sharding(axes: int, like: Any, skip: int = 1) -> NamedSharding | None:
@@ -75,54 +69,3 @@ def copy_rows(source: Tree, destination: Tree, *segments: ArrayInput) -> Tree:
         return sequence_slice(source, destination, *segments, mode="drop")
 
     return jax.tree.map(functools.partial(on_numbers, copy), source, destination)
-
-
-def read_runs(x: Array, n: ArrayLike, starts: ArrayLike, length: int) -> Array:
-    """`length` rows for each of `starts`: the `n[i]` rows of `x` from there, and then zeros.
-
-    In a loop, its gradient costs the rows read. That of `copy_rows` would cost all of `x`.
-    """
-    return on_numbers(lambda x: _read_runs(length, x, jnp.asarray(n), jnp.asarray(starts)), x)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _read_runs(length: int, x: Array, n: Array, starts: Array) -> Array:
-    at = np.arange(len(n), dtype=np.int32) * length
-    return copy_rows(x, zero_rows(len(n) * length, x), n, starts, at)
-
-
-@_read_runs.defjvp
-def _(length: int, primals: Any, tangents: Any) -> tuple[Array, Any]:
-    x, n, starts = primals
-    rows = _read_runs(length, x, n, starts)
-    if tangents[0].dtype == jax.dtypes.float0:
-        return rows, np.zeros(rows.shape, jax.dtypes.float0)
-    steps = jnp.arange(length, dtype=np.int32)[None]
-    index = jnp.where(steps < n[:, None], starts[:, None] + steps, len(x)).ravel()
-    tangent = jnp.asarray(tangents[0])
-    if not mesh_of(jax.typeof(tangent)).empty:  # left to JAX, which knows the rules of each mesh
-        return rows, _gather(tangent, index)
-    return rows, _gather_p.bind(tangent, index)
-
-
-@unchecked_indices
-def _gather(x: Array, index: Array) -> Array:
-    return jnp.asarray(x).at[index].get(mode="fill", fill_value=0, out_sharding=row_sharding(1, x))
-
-
-@unchecked_indices
-def _scatter_add(total: Array, rows: Array, index: Array) -> Array:
-    # Or XLA may recompute `rows` inside the write, from an older version of `total`, and copy that.
-    return jnp.asarray(total).at[index].add(finished(rows), mode="drop")
-
-
-# A gather whose transpose adds its rows straight into the cotangent of `x`.
-_gather_p = Primitive("stateops_gather")
-_gather_p.def_impl(_gather)
-_gather_p.def_abstract_eval(
-    lambda x, index: jax.core.ShapedArray((*index.shape, *x.shape[1:]), x.dtype)
-)
-mlir.register_lowering(_gather_p, mlir.lower_fun(_gather, multiple_results=False))
-ad.defjvp(_gather_p, lambda tangent, _, index: _gather_p.bind(tangent, index), None)
-compat.def_batching(_gather_p, lambda xs, axes: (jax.vmap(_gather, tuple(axes))(*xs), 0))
-compat.def_accumulating_transpose(_gather_p, _scatter_add)

@@ -62,6 +62,11 @@ def assert_like_numpy(index):
     written, added = X.copy(), X.copy()
     written[index] = value  # the last of a repeated index wins
     np.add.at(added, index, value)
+    factors, bounds = value % 2 + 1, value - 130
+    multiplied, least, greatest = X.copy(), X.copy(), X.copy()
+    np.multiply.at(multiplied, index, factors)
+    np.minimum.at(least, index, bounds)
+    np.maximum.at(greatest, index, bounds)
 
     def forms(index):
         part = so.at(jnp.asarray(X))[index]
@@ -71,9 +76,10 @@ def assert_like_numpy(index):
             part.add(value),
             *part.swap(value),
             part.apply(lambda x: x * 0 + value),
+            *(part.multiply(factors), part.min(bounds), part.max(bounds)),
         )
 
-    expected = X[index], written, added, written, X[index], written
+    expected = X[index], written, added, written, X[index], written, multiplied, least, greatest
     for results in (jax.jit(lambda: forms(index))(), traced(forms, index)):
         for actual, wanted in zip(results, expected, strict=True):
             assert_bits(actual, wanted)
@@ -111,6 +117,24 @@ def test_hostile_indices_and_a_predicate(count, data):
                 added[i] += value[k]
     for actual, wanted in zip(masked(X, ids, value, where), (added, written, rows), strict=True):
         np.testing.assert_array_equal(actual, wanted)
+
+
+@pytest.mark.parametrize(("lead", "stride"), [((), 1), ((A([4, 0, 4]),), 1), ((slice(2),), 2)])
+def test_a_dynamic_slice_leaves_out_the_rows_that_are_out_of_range(lead, stride):
+    @jax.jit
+    def forms(start):
+        part = so.at(X)[*lead, jax.ds(start, 2, stride)]
+        return part.get(), part.set(-1)
+
+    size = X.shape[len(lead)]
+    for start in (-(2**31), -size - 1, -size, -2, -1, 0, 1, size - 1, size, 2**31 - 1):
+        first = start + size if start < 0 else start
+        rows = [i for i in (first, first + stride) if first >= 0 and i < size]
+        written, part = X.copy(), X[lead].copy()
+        read = np.full_like(part.take([0, 0], len(lead)), np.nan)
+        for k, i in enumerate(rows):
+            read[*[slice(None)] * len(lead), k], written[*lead, i] = X[*lead, i], -1
+        jax.tree.map(np.testing.assert_array_equal, forms(start), (read, written))
 
 
 @jax.jit
@@ -195,7 +219,11 @@ STATE = {"weights": jnp.zeros((3, 2)), "key": jax.random.key(0), "box": Box([])}
         (lambda: so.at(STATE, "weights")[0.5].get(), TypeError, "must hold integers"),
         (lambda: so.at(STATE, "weights")[A([True])].get(), IndexError, "boolean index has shape"),
         (lambda: jax.jit(lambda m: so.at(m)[m].get())(A([True])), TypeError, "where="),
-        (lambda: jax.jit(lambda i: so.at(X)[i:].get())(0), TypeError, "jnp.arange"),
+        (lambda: jax.jit(lambda i: so.at(X)[i:].get())(0), TypeError, "jax.ds"),
+        (lambda: so.at(X)[jax.ds(4, 2)].get(), IndexError, "2 rows must be from 0 to 3.*got 4"),
+        (lambda: so.at(X)[jax.ds(0, 3, 3)].get(), IndexError, "spans 7 rows"),
+        (lambda: so.at(X)[jax.ds(A([0, 1]), 2)].get(), ValueError, "must be a scalar"),
+        (lambda: so.at(STATE, "key").max(1), TypeError, "can't be compared"),
         (lambda: so.at({"act": "relu"}, "act").set("gelu"), TypeError, "static leaf 'relu'"),
         (lambda: so.at(STATE)["weights"], TypeError, "in the path"),
         (lambda: so.at(X).__setitem__(0, 1), TypeError, r"\.set\(value"),
@@ -223,6 +251,9 @@ FORMS = {
     "get": lambda part, x, rows, where: (x, part.get()),
     "set": lambda part, x, rows, where: (part.set(rows, where=where), None),
     "add": lambda part, x, rows, where: (part.add(rows, where=where), None),
+    "multiply": lambda part, x, rows, where: (part.multiply(rows, where=where), None),
+    "min": lambda part, x, rows, where: (part.min(rows, where=where), None),
+    "max": lambda part, x, rows, where: (part.max(rows, where=where), None),
     "swap": lambda part, x, rows, where: part.swap(rows, where=where),
     "apply": lambda part, x, rows, where: (part.apply(jnp.sin, where=where), None),
 }

@@ -51,8 +51,6 @@ def _size(dimensions):
     return math.prod(int(n) for n in dimensions.split(",") if n)
 
 
-def in_loops(compiled, least, but=()):
+def in_loops(compiled, least):
     """The names of the passes that each iteration of a loop makes, unless a branch skips them."""
-    return [
-        x.op for x in passes(compiled, least) if x.loops and not x.in_branch and x.op not in but
-    ]
+    return [x.op for x in passes(compiled, least) if x.loops and not x.in_branch]

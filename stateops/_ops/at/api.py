@@ -26,22 +26,22 @@ from stateops._core.ownership import fresh
 from stateops._core.placement import place, placement_of, replicated
 from stateops._core.tracing import is_eager, using_mesh, vary_like
 from stateops._core.types import ArrayInput, PyTree, Tree
-from stateops._core.unchecked import unchecked_indices
 from stateops._ops.assign import overwrite
-from stateops._ops.at import paths
+from stateops._ops.at import combine, paths
 from stateops._ops.at.selection import Selection, select
 from stateops._ops.rows import like_rows, on_numbers
 
 
 def at(state: Tree, /, *path: Hashable) -> "At[Tree]":
-    """Selects part of `state`, to `get`, `set`, `add`, `swap` or `apply` a function to it.
+    """Selects part of `state`, to `get` it, or to update it by `set`, `add` and the like.
 
     An update returns a state of the same structure, shapes, dtypes and shardings, in place inside a
     donated step. Called eagerly, it copies the leaves that change, and shares the others.
 
-    Indexing the result selects the same rows of every leaf, as for `x.at[index]`. A negative index
-    counts from the end. A known index out of range raises. A traced one is left out, and reported
-    by `checkify`: no write is ever shifted. Of several writes to one row, the last wins.
+    Indexing the result selects the same rows of every leaf, as for `x.at[index]`, and `jax.ds`
+    gives a slice a traced start. A negative index counts from the end. A known index out of range
+    raises. A traced one is left out, and reported by `checkify`: no write is ever shifted. Of
+    several writes to one row, the last wins.
 
     Args:
         state: Any pytree.
@@ -99,7 +99,19 @@ class At(Generic[Tree]):
 
     def add(self, value: PyTree, *, where: ArrayInput | None = None) -> Tree:
         """Returns the state with `value` added. Additions to a repeated index all count."""
-        return self._replace(self._parts(where).write(value, where, add=True))
+        return self._replace(self._parts(where).write(value, where, combine.ADD))
+
+    def multiply(self, value: PyTree, *, where: ArrayInput | None = None) -> Tree:
+        """Returns the state multiplied by `value`. Factors for a repeated index all count."""
+        return self._replace(self._parts(where).write(value, where, combine.MULTIPLY))
+
+    def min(self, value: PyTree, *, where: ArrayInput | None = None) -> Tree:
+        """Returns the state with the least of each selected value and those given for it."""
+        return self._replace(self._parts(where).write(value, where, combine.MIN))
+
+    def max(self, value: PyTree, *, where: ArrayInput | None = None) -> Tree:
+        """Returns the state with the greatest of each selected value and those given for it."""
+        return self._replace(self._parts(where).write(value, where, combine.MAX))
 
     def swap(self, value: PyTree, *, where: ArrayInput | None = None) -> tuple[Tree, PyTree]:
         """As `set`, and also returns what `get` gave before it, with no copy of the buffer."""
@@ -135,7 +147,9 @@ class _Parts:
             _on_mesh(x.read) if isinstance(x, _Part) else x for x in self._leaves
         )
 
-    def write(self, value: PyTree, where: ArrayInput | None, add: bool = False) -> PyTree:
+    def write(
+        self, value: PyTree, where: ArrayInput | None, how: combine.Combine | None = None
+    ) -> PyTree:
         if jax.tree_util.treedef_is_leaf(self._tree) and self._leaves:
             (leaf,) = self._leaves
             if not isinstance(leaf, _Part):
@@ -145,7 +159,7 @@ class _Parts:
                 )
         pairs = zip(self._leaves, self._for_each_leaf(value), strict=True)
         return self._tree.unflatten(
-            _on_mesh(x.write, new, where, add) if isinstance(x, _Part) else x for x, new in pairs
+            _on_mesh(x.write, new, where, how) if isinstance(x, _Part) else x for x, new in pairs
         )
 
     def _for_each_leaf(self, value: PyTree) -> list[Any]:
@@ -192,14 +206,14 @@ class _Part:
             old = bits.select(_per_row(rows.valid, old), old, jnp.full_like(old, np.nan))
         return old.reshape(rows.shape + old.shape[1:])
 
-    def write(self, value: Any, where: ArrayInput | None, add: bool) -> Array:
+    def write(self, value: Any, where: ArrayInput | None, how: combine.Combine | None) -> Array:
         x, rows = self.x, self._rows
-        if add and is_key(x):
-            raise TypeError(f"{self._name} holds PRNG keys, which can't be added to. Use set.")
+        if how and is_key(x):
+            raise TypeError(f"{self._name} holds PRNG keys, which can't be {how.verb}. Use set.")
         if rows is None:
             new = self._broadcast(value, x.shape)
             new = place(new, placement_of(x)) if is_eager() else overwrite(x, new)
-            new = x + new if add else new
+            new = how.pair(x, new) if how else new
             if where is not None:
                 mask = _read_where(where, ())
                 new = on_numbers(lambda *xs: bits.select(jnp.asarray(mask), *xs), new, x)
@@ -208,19 +222,19 @@ class _Part:
         new = self._broadcast(value, rows.shape + inner)
         new = like_rows(new, x, len(rows.shape), len(rows.sizes)).reshape(rows.count, *inner)
         live = np.True_ if where is None else _read_where(where, rows.shape)
-        if add:
-            new = self._sums(rows, new, live)
+        if how:
+            new = self._combined(how, rows, new, live)
         result = rows.write(x, new, live, read=self._old)
         return place(result, placement_of(x)) if is_eager() else result
 
-    def _sums(self, rows: Selection, addends: Array, live: Indices) -> Array:
-        """The rows plus `addends`, each row's total in the last entry that names it."""
+    def _combined(self, how: combine.Combine, rows: Selection, new: Array, live: Indices) -> Array:
+        """The rows combined with `new`, each row's result in the last entry that names it."""
         self._old = old = rows.read(self.x)
         if not rows.may_repeat:
-            return old + addends
+            return how.pair(old, new)
         last = rows.last_entries(rows.valid & live)
-        sums = _add_to_rows(vary_like(replicated(old), addends), last, replicated(addends))
-        return like_rows(sums, old, 1, 1)
+        results = how.at_rows(vary_like(replicated(old), new), last, replicated(new))
+        return like_rows(results, old, 1, 1)
 
     def _broadcast(self, value: Any, shape: tuple[int, ...]) -> Array:
         array, part = as_array(value, "value", self.x.dtype), f"the selected part of {self._name}"
@@ -231,13 +245,6 @@ class _Part:
             )
         like = jax.ShapeDtypeStruct(shape, self.x.dtype)
         return conform(jnp.broadcast_to(array, shape), like, "value", part)
-
-
-@unchecked_indices
-def _add_to_rows(x: Array, index: Array, addends: Array) -> Array:
-    if x.dtype == bool:  # as for `+`, the sum of booleans is their maximum
-        return x.at[index].max(addends)
-    return x.at[index].add(addends)
 
 
 def _on_mesh(method: Any, *args: Any) -> Array:

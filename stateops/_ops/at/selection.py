@@ -8,6 +8,7 @@ import dataclasses
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,13 +16,16 @@ from jax import Array
 from stateops._core import bits
 from stateops._core.arrays import describe, has_tracer, known_or_traced
 from stateops._core.checks import Indices, are_known, check
-from stateops._core.indices import MAX_INDEX, in_range, read_integers, saturate
+from stateops._core.indices import MAX_INDEX, in_range, read_integers, saturate, static_size
 from stateops._core.placement import replicated
 from stateops._core.repeats import last_entries
 from stateops._core.unchecked import unchecked_indices
 from stateops._dispatch.target import target_of
-from stateops._ops.rows import copy_rows, on_numbers, read_runs, row_sharding
+from stateops._ops.read_rows import read_runs
+from stateops._ops.rows import copy_rows, on_numbers, row_sharding
 from stateops._xla.ordering import after
+
+_DynamicSlice = type(jax.ds(0, 1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +56,7 @@ class Selection:
         """The rows of `x`, `[count, ...]`. Those out of range are zero."""
         if self._folds(x):
             n = _lengths(self.valid, self.run)
-            return read_runs(self._folded(x), n, self._numbers()[:: self.run], self.run)
+            return read_runs(x, n, self._numbers()[:: self.run], self.run, len(self.sizes))
 
         @unchecked_indices
         def gather(*operands: Array) -> Array:
@@ -112,14 +116,15 @@ class Selection:
 
 
 def _lengths(live: Indices, run: int) -> Indices:
-    """The number of rows to move for each run."""
-    return live[::run].astype(np.int32) * np.int32(run)
+    """The number of rows to move for each run, whose live ones come first."""
+    counts = live.astype(np.int32)
+    return counts if run == 1 else counts.reshape(-1, run).sum(1, dtype=np.int32)
 
 
 def select(index: tuple[Any, ...], x: Array, name: str) -> Selection:
     """The rows of `x[index]`. A known index out of range raises."""
     items = _expand(index, x, name)
-    arrays = [i for i, item in enumerate(items) if item is not None and not isinstance(item, slice)]
+    arrays = [i for i, item in enumerate(items) if not _is_basic(item)]
     block = np.broadcast_shapes(*(items[i].shape for i in arrays))
     # As in NumPy, the axes of the index arrays stay in place if those are adjacent, or else lead.
     given = [i for i, item in enumerate(index) if not _is_basic(item)]
@@ -132,14 +137,14 @@ def select(index: tuple[Any, ...], x: Array, name: str) -> Selection:
             shape.append(1)
             continue
         size = x.shape[len(parts)]
-        if isinstance(item, slice):
-            parts.append((np.arange(*item.indices(size), dtype=np.int32), len(shape) + 1))
+        why = f"axis {len(parts)} of {name} has size {size}"
+        if _is_basic(item):
+            parts.append((_sliced(item, size, why), len(shape) + 1))
             shape.append(len(parts[-1][0]))
             continue
         if adjacent and i == arrays[0]:
             first = len(shape)
             shape += block
-        why = f"axis {len(parts)} of {name} has size {size}"
         item = saturate(check(in_range("An index", -size, size - 1, why), item)[0])
         parts.append((item, first + len(block)))
     xp = np if are_known(*(item for item, _ in parts)) else jnp
@@ -149,13 +154,42 @@ def select(index: tuple[Any, ...], x: Array, name: str) -> Selection:
         item = xp.broadcast_to(item, shape).reshape(-1)
         valid = valid & (item >= -size) & (item < size)
         coordinates.append(xp.clip(xp.where(item < 0, item + size, item), 0, max(size - 1, 0)))
-    is_run = isinstance(items[-1], slice) and items[-1].step in (None, 1)
-    run = max(shape[-1], 1) if is_run else 1
+    run = max(shape[-1], 1) if _is_run(items[-1]) else 1
     return Selection(tuple(shape), sizes, coordinates, valid, math.prod(block) > 1, run)
 
 
-def _is_basic(item: Any) -> bool:
-    return item is None or item is ... or isinstance(item, slice)
+def _is_basic(item: object) -> bool:
+    return item is None or item is ... or isinstance(item, slice | _DynamicSlice)
+
+
+def _is_run(item: object) -> bool:
+    if isinstance(item, _DynamicSlice):
+        return item.stride == 1
+    return isinstance(item, slice) and item.step in (None, 1)
+
+
+def _sliced(item: Any, size: int, why: str) -> Indices:
+    """The positions that a slice or a `jax.ds` names. Those out of range are `size`."""
+    if isinstance(item, slice):
+        return np.arange(*item.indices(size), dtype=np.int32)
+    count = static_size(item.size, "The size of a jax.ds")
+    offsets = np.arange(count, dtype=np.int64) * static_size(
+        item.stride, "The stride of a jax.ds", 1
+    )
+    start = read_integers(item.start, "The start of a jax.ds")
+    if start.ndim:
+        raise ValueError(f"The start of a jax.ds must be a scalar; got shape {start.shape}.")
+    if not count:
+        return np.zeros(0, np.int32)
+    if (span := int(offsets[-1]) + 1) > size:
+        raise IndexError(f"A jax.ds spans {span} rows, but {why}.")
+    xp = np if are_known(start) else jnp
+    start = saturate(start if xp is np else replicated(start))
+    start = xp.where((-size <= start) & (start < 0), start + size, start)
+    rule = in_range(f"The start of a jax.ds of {count} rows", 0, size - span, why)
+    (start,) = check(rule, start)
+    fits = (start >= 0) & (start < size - offsets.astype(np.int32))
+    return xp.where(fits, xp.minimum(start, size) + offsets.astype(np.int32), np.int32(size))
 
 
 def _expand(index: tuple[Any, ...], x: Array, name: str) -> list[Any]:
@@ -164,7 +198,7 @@ def _expand(index: tuple[Any, ...], x: Array, name: str) -> list[Any]:
     masks: list[tuple[int, tuple[int, ...]]] = []  # the id of each one's first item, and its shape
     for item in index:
         if isinstance(item, slice) and has_tracer((item.start, item.stop, item.step)):
-            raise TypeError("A slice can't have traced bounds. Index with start + jnp.arange(n).")
+            raise TypeError("A slice can't have traced bounds. Index with jax.ds(start, size).")
         if _is_basic(item):
             items.append(item)
             continue

@@ -65,6 +65,9 @@ class _Search:
             return self.bounds(node.operands[0], {})  # an assumption is about other elements here
         if node.name in ("concatenate", "stack"):
             return _union([self.bounds(x, {}) for x in node.operands])
+        if node.name == "reduce_sum" and value.size and value.dtype.kind in "iu":
+            each, terms = self.bounds(node.operands[0], {}), node.operands[0].size // value.size
+            return _fitted(Range(terms * each.low, terms * each.high), value.dtype)
         if node.name == "iota":
             return _fitted(Range(0, value.shape[node.params["dimension"]] - 1), value.dtype)
         if node.name == "select_n":

@@ -20,8 +20,8 @@ from stateops._rewrite.ir.values import (
     ELEMENTWISE,
     apply,
     is_narrow_float,
-    reshaped_from,
     unbroadcast,
+    views,
 )
 from stateops._rewrite.rule import Context, Rewrite, Stage, rule
 from stateops._rewrite.simplify.sparse.background import Backgrounds
@@ -73,11 +73,11 @@ def reduce_unflattened(value: Value, context: Context) -> Rewrite | None:
     if node is None or not is_large(source := node.operands[0]):
         return None
     if node.name == "dot_general":
+        starts = [source]
         nodes = [node] if _is_inner_product(node, {source}) else []
-        start = source
     else:
-        nodes = _reducing_nodes(value) if reshaped_from(value) else []
-        start = value
+        starts = [x for x in views(source)[1:] if x.shape == value.shape]
+        nodes = _reducing_nodes(starts) if value in starts else []
     if not nodes or any(is_narrow_float(x.operands[0].dtype) for x in nodes if _is_total(x)):
         return None
     if not _is_sparse_constant(source):
@@ -85,7 +85,7 @@ def reduce_unflattened(value: Value, context: Context) -> Rewrite | None:
     totals = [x.results[0] for x in nodes if _is_total(x)]
 
     def reduced() -> list[Array]:
-        arrays = {start: source.load()}
+        arrays = dict.fromkeys(starts, source.load())
         for later in nodes:
             operands = [arrays[x] if x in arrays else _scalar(x) for x in later.operands]
             arrays[later.results[0]] = _in_own_shape(later, operands)
@@ -98,9 +98,9 @@ def reduce_unflattened(value: Value, context: Context) -> Rewrite | None:
     return Rewrite(source, replace)
 
 
-def _reducing_nodes(flat: Value) -> list[Node]:
-    """All that is computed from `flat`, in order, if it is elementwise and ends in totals."""
-    values, nodes = [flat], set()
+def _reducing_nodes(flats: list[Value]) -> list[Node]:
+    """All that is computed from `flats`, in order, if it is elementwise and ends in totals."""
+    values, nodes = list(flats), set()
     for value in values:
         for user in value.users.keys() - nodes:
             nodes.add(user)
@@ -129,12 +129,9 @@ def _is_inner_product(node: Node, allowed: set[Value]) -> bool:
     if node.name != "dot_general" or not _is_total(node) or not allowed >= set(node.operands):
         return False
     (left, right), _ = node.params["dimension_numbers"]
-    has_one_dtype = all(x.dtype == node.results[0].dtype for x in node.operands)
-    return (
-        has_one_dtype
-        and list(left) == list(right)
-        and jnp.issubdtype(node.results[0].dtype, jnp.floating)
-    )
+    dtype = node.results[0].dtype
+    has_one_dtype = all(x.dtype == dtype for x in node.operands)
+    return has_one_dtype and list(left) == list(right) and jnp.issubdtype(dtype, jnp.floating)
 
 
 def _scalar(value: Value) -> Array:
