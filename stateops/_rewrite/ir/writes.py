@@ -236,7 +236,8 @@ class RaggedWrite(Write):
             params["source"] = _source_of(self.node).aval
         return lax.reshape(self.node.eqn.primitive.bind(*operands, **params)[-1], x.shape)
 
-    def _load(self) -> tuple[Windows, Array]:
+    def load_both(self) -> tuple[Windows, Windows]:
+        """The rows of the source, and those of the destination that they go to."""
         axis, source = self.batch_axes, _source_of(self.node)
         rows = source.shape[axis], self.buffer.shape[axis]
         n, read, at = segments.clip(jnp, rows, *(x.load() for x in self.node.operands[-3:]))
@@ -251,11 +252,13 @@ class RaggedWrite(Write):
                 shape, self.sizes[: axis + 1] + shape[axis + 1 :], batch | {axis: start}, kept
             )
 
+        return windows(source.shape, read), windows(self.buffer.shape, at)
+
+    def _load(self) -> tuple[Windows, Array]:
+        source, destination = self.load_both()
         if self.node.name == "ragged_take":
-            updates = lax.full((self.count, *self.sizes), 0, self.buffer.dtype)
-        else:
-            updates = windows(source.shape, read).read(source.load())
-        return windows(self.buffer.shape, at), updates
+            return destination, lax.full((self.count, *self.sizes), 0, self.buffer.dtype)
+        return destination, source.read(_source_of(self.node).load())
 
 
 def _source_of(node: Node) -> Value:

@@ -1,14 +1,13 @@
-"""A read or a write of a few rows doesn't convert the whole buffer.
+"""A write of a few rows doesn't convert the whole buffer and back.
 
 `x.astype(wide).at[i].set(row).astype(x.dtype)` casts only the rows. This is safe when `wide` holds
-every value of `x`, and the writes only set values. `x.astype(t)[i]` is always `x[i].astype(t)`.
+every value of `x`, and the writes only set values.
 """
 
 from jax import Array, lax
 
 from stateops._rewrite.ir.from_jaxpr import emit
 from stateops._rewrite.ir.graph import Missed, Value
-from stateops._rewrite.ir.reads import READS, Read, reads_little
 from stateops._rewrite.ir.thresholds import is_large, is_minor
 from stateops._rewrite.ir.values import holds
 from stateops._rewrite.ir.versions import steps_to, writes_in
@@ -46,21 +45,3 @@ def cast_rows(result: Value, context: Context) -> Rewrite | None:
         return lax.reshape(x, result.shape)
 
     return Rewrite(buffer, lambda: result.graph.replace(result, emit(node, rewritten)))
-
-
-@rule(READS, Stage.SIMPLIFY, done=None)
-def cast_after_reading(result: Value, context: Context) -> Rewrite | None:
-    """Matches a lookup in a cast of a buffer, as Flax's `Embed` makes for mixed precision."""
-    read = Read.of(result)
-    if read is None or read.buffer.node is None or read.buffer.made_by != "convert_element_type":
-        return None
-    (buffer,) = read.buffer.node.operands
-    if not is_large(buffer) or not all(reads_little(read.buffer, x) for x in read.buffer.users):
-        return None
-
-    def rewritten() -> Array:
-        windows = read.load()
-        rows = lax.convert_element_type(windows.read(buffer.load()), result.dtype)
-        return read.arrange(windows, rows)
-
-    return Rewrite(buffer, lambda: result.graph.replace(result, emit(read.node, rewritten)))

@@ -13,25 +13,39 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from stateops._core import bits
-from stateops._rewrite.ir.control import outermost
+from stateops._rewrite.ir.control import outermost, sliced_from, stacked_from
 from stateops._rewrite.ir.from_jaxpr import clone, emit
-from stateops._rewrite.ir.graph import Node, Value
+from stateops._rewrite.ir.graph import Graph, Node, Value
 from stateops._rewrite.ir.ranges import bounds
-from stateops._rewrite.ir.reads import READS, Read, reads_little
+from stateops._rewrite.ir.reads import reads_little
 from stateops._rewrite.ir.thresholds import is_large
-from stateops._rewrite.ir.values import Axes, known, reshaped_from, spelled_out, unbroadcast, varies
-from stateops._rewrite.ir.writes import RaggedWrite, ScatterWrite, SliceWrite, Write
+from stateops._rewrite.ir.values import (
+    DEPTH,
+    Axes,
+    known,
+    reshaped_from,
+    unbroadcast,
+)
+from stateops._rewrite.ir.versions import steps_to
+from stateops._rewrite.ir.writes import ScatterWrite, SliceWrite, Write
 from stateops._rewrite.rule import Context, Rewrite, Stage, rule
 
 _SUMS = ("add", "add_any")
 _MOST_NODES = 48
 
 
+class _Condition(NamedTuple):
+    """A value of two states, and the axes that it runs along."""
+
+    value: Value
+    axes: tuple[int | None, ...]
+    loops: tuple[Graph, ...] = ()  # whose iterations get it from a stack that an earlier one saved
+
+
 class _Gate(NamedTuple):
     """A select that gives `buffer` where `condition` is `truth`, and zero elsewhere."""
 
-    condition: tuple[Value, tuple[int | None, ...]]  # with the axes that it runs along
+    condition: _Condition
     truth: bool
     buffer: Value
 
@@ -42,59 +56,112 @@ def join_halves(result: Value, context: Context) -> Rewrite | None:
     node = result.node
     if node is None or not is_large(result):
         return None
-    gates: dict[Value, _Gate] = {}
-    between: list[Node] = []
-    if not _collect(result, gates, between, set()) or len(gates) != 2:
+    found = _Sum(result)
+    if len(found.halves) != 2:
         return None
-    (first, one), (_, other) = gates.items()
-    if other != one._replace(truth=not one.truth) or first.shape != result.shape:
+    first, one, other = found.halves[0], *(found.gates[x] for x in found.halves)
+    if other != one._replace(truth=not one.truth):
         return None
-    made = [x.results[-1] for x in between]
-    users = {x: [user for user in x.users if user not in between] for x in (*gates, *made)}
+    if any(
+        gate.condition != one.condition or x.shape != first.shape for x, gate in found.gates.items()
+    ):
+        return None
+    made = [x.results[-1] for x in found.between]
+    users = {x: [y for y in x.users if y not in found.between] for x in (*found.halves, *made)}
     if not all(reads_little(x, user) for x in users if x is not result for user in users[x]):
         return None
-    mask = first.node.operands[0]  # type: ignore[union-attr]
-    is_kept_if_set = first.node.operands[2] is one.buffer  # type: ignore[union-attr]
+    assert first.node is not None
+    mask, _, if_true = first.node.operands
+    truth_if_set = one.truth == (if_true is one.buffer)
 
     def apply() -> None:
-        if_set = _given(one.truth == is_kept_if_set, gates, between)
-        if_clear = _given(one.truth != is_kept_if_set, gates, between)
+        if_set, if_clear = found.given(truth_if_set), found.given(not truth_if_set)
+
+        def chosen(value: Value) -> Value:
+            return emit(node, lambda: _choose(mask, value, if_set[value], if_clear[value]))
+
         for value in made:
-            chosen = functools.partial(_choose, mask, value, if_set[value], if_clear[value])
-            value.graph.replace(value, emit(node, chosen), users[value])
-        for take in between:
-            if take.name == "ragged_take":  # it stays, to read from the select
-                buffer = take.operands[0]
-                if buffer not in gates:
-                    chosen = functools.partial(
-                        _choose, mask, buffer, if_set[buffer], if_clear[buffer]
-                    )
-                    take.set(0, emit(node, chosen))
+            value.graph.replace(value, chosen(value), users[value])
+        for take in found.between:
+            # It stays for the sake of its first result, which it now reads from the select.
+            if take.name == "ragged_take" and take.operands[0] not in found.halves:
+                take.set(0, chosen(take.operands[0]))
 
     return Rewrite(one.buffer, apply)
 
 
-def _collect(
-    value: Value, gates: dict[Value, _Gate], between: list[Node], seen: set[Value]
-) -> bool:
-    """Whether sums and writes make `value` from gates. Lists those, each after its operands."""
-    node = value.node
-    if value in seen or node is None or len(seen) > _MOST_NODES:
-        return value in gates or node in between
-    seen.add(value)
-    if gate := _gate(node):
-        gates[value] = gate
-        return True
-    if node.name in _SUMS and all(x.shape == value.shape for x in node.operands):
-        sources = node.operands
-    elif (write := Write.of(value)) and write.is_partial:
-        sources = [write.buffer]
-    else:
-        sources = [source] if (source := reshaped_from(value)) else []
-    is_gated = [_collect(x, gates, between, seen) for x in sources]
-    if any(is_gated):
-        between.append(node)
-    return any(is_gated)
+class _Sum:
+    """How sums, writes and further gates make a value from gates.
+
+    Attributes:
+        gates: Every gate on the way, by its result.
+        halves: The results of those that come first.
+        between: The nodes after them, each after its operands.
+    """
+
+    def __init__(self, result: Value) -> None:
+        self.gates: dict[Value, _Gate] = {}
+        self.halves: list[Value] = []
+        self.between: list[Node] = []
+        self._seen: set[Value] = set()
+        self._collect(result)
+
+    def _collect(self, value: Value) -> bool:
+        node = value.node
+        if value in self._seen or node is None or len(self._seen) > _MOST_NODES:
+            return value in self.gates or node in self.between
+        self._seen.add(value)
+        if gate := _gate(node):
+            self.gates[value], sources = gate, [gate.buffer]
+        elif node.name in _SUMS and all(x.shape == value.shape for x in node.operands):
+            sources = node.operands
+        elif (write := Write.of(value)) and write.is_partial:
+            sources = [write.buffer]
+        else:
+            sources = [source] if (source := reshaped_from(value)) else []
+        if gate and _follows_another_condition(gate):
+            sources = []
+        is_gated = [self._collect(x) for x in sources]
+        if any(is_gated):
+            self.between.append(node)
+        elif gate:
+            self.halves.append(value)
+        return any(is_gated) or gate is not None
+
+    def given(self, truth: bool) -> dict[Value, Value | None]:
+        """Each value as it is where the condition has this `truth`, with `None` for zeros."""
+        values: dict[Value, Value | None] = {}
+        for half in self.halves:
+            values[half] = self.gates[half].buffer if self.gates[half].truth == truth else None
+        for node in self.between:
+            result = node.results[-1]
+            if gate := self.gates.get(result):
+                values[result] = values[gate.buffer] if gate.truth == truth else None
+            else:
+                values[result] = _repeated(node, values)
+        return values
+
+
+def _follows_another_condition(gate: _Gate) -> bool:
+    """Whether the buffer of `gate` is a finished cotangent, and not a half on its way."""
+    origin, _ = steps_to(gate.buffer)
+    earlier = _gate(origin.node) if origin.node else None
+    return earlier is None or earlier.condition != gate.condition
+
+
+def _repeated(node: Node, values: dict[Value, Value | None]) -> Value | None:
+    """The result of a sum, a write or a reshape, for these `values` of its operands."""
+    sources = node.operands if node.name in _SUMS else [_buffer_of(node)]
+    terms = [y for x in sources if (y := values.get(x, x))]
+    if node.name in _SUMS and len(terms) < 2:
+        return terms[0] if terms else None
+    if not terms and _keeps_zeros(node):
+        return None
+    operands = list(node.operands)
+    for source in sources:
+        new = values.get(source, source) or emit(node, functools.partial(_zeros, source))
+        operands[operands.index(source)] = new
+    return clone(node, operands, node.graph)[-1]
 
 
 def _gate(node: Node) -> _Gate | None:
@@ -103,44 +170,45 @@ def _gate(node: Node) -> _Gate | None:
     mask, if_false, if_true = node.operands
     if (known(if_false) == 0) == (known(if_true) == 0):
         return None
-    condition, axes, truth = _condition(mask, None)
+    found = _condition(mask, None)
+    assert found is not None
+    condition, truth = found
     if known(if_false) == 0:
-        return _Gate((condition, tuple(axes)), truth, if_true)
-    return _Gate((condition, tuple(axes)), not truth, if_false)
+        return _Gate(condition, truth, if_true)
+    return _Gate(condition, not truth, if_false)
 
 
-def _condition(mask: Value, axes: Axes | None) -> tuple[Value, Axes, bool]:
-    """A value of two states, its axes, and whether `mask` is set where that is nonzero."""
-    mask, axes = unbroadcast(mask, axes)
-    node = mask.node
-    if node and node.name == "eq" and known(node.operands[1]) in (0, 1):
-        tested, limits = node.operands[0], bounds(node.operands[0])
-        if tested.dtype.kind in "iu" and limits.low >= 0 and limits.high <= 1:
-            tested, axes = unbroadcast(tested, axes)
-            return outermost(tested), axes, bool(known(node.operands[1]))
-    return outermost(mask), axes, True
+def _condition(
+    value: Value, axes: Axes | None, depth: int = DEPTH
+) -> tuple[_Condition, bool] | None:
+    """What `value` stands for, and whether the two are nonzero together, if it is only 0 or 1."""
+    value, axes = unbroadcast(value, axes)
+    value = outermost(value)
+    stack = sliced_from(value)
+    if depth and stack and (saved := stacked_from(outermost(stack))):
+        if found := _condition(saved, axes, depth - 1):
+            return found[0]._replace(loops=(*found[0].loops, value.graph)), found[1]
+    elif depth and value.node and (tested := _tested_by(value.node)):
+        if found := _condition(tested[0], axes, depth - 1):
+            return found[0], found[1] == tested[1]
+    limits = bounds(value)
+    if value.dtype.kind in "biu" and limits.low >= 0 and limits.high <= 1:
+        return _Condition(value, tuple(axes)), True
+    return None
 
 
-def _given(
-    truth: bool, gates: dict[Value, _Gate], between: list[Node]
-) -> dict[Value, Value | None]:
-    """Each value as it is where the condition has this `truth`, with `None` for zeros."""
-    values = {x: gate.buffer if gate.truth == truth else None for x, gate in gates.items()}
-    for node in between:
-        result = node.results[-1]
-        sources = node.operands if node.name in _SUMS else [_buffer_of(node)]
-        terms = [y for x in sources if (y := values.get(x, x))]
-        if node.name in _SUMS and len(terms) < 2:
-            values[result] = terms[0] if terms else None
-        elif not terms and _keeps_zeros(node):
-            values[result] = None
-        else:
-            operands = list(node.operands)
-            for source in sources:
-                new = values.get(source, source) or emit(node, functools.partial(_zeros, source))
-                operands[operands.index(source)] = new
-            values[result] = clone(node, operands, node.graph)[-1]
-    return values
+def _tested_by(node: Node) -> tuple[Value, bool] | None:
+    """The operand that decides the result if it is 0 or 1, and whether the two are then alike."""
+    operands = node.operands
+    if node.name == "convert_element_type":
+        return operands[0], True
+    if node.name == "not" and operands[0].dtype == np.bool_:
+        return operands[0], False
+    if node.name == "clamp" and known(operands[0]) == 0 and known(operands[2]) == 1:
+        return operands[1], True
+    if node.name == "eq" and known(operands[1]) in (0, 1):
+        return operands[0], bool(known(operands[1]))
+    return None
 
 
 def _buffer_of(node: Node) -> Value:
@@ -162,56 +230,3 @@ def _zeros(like: Value) -> Array:
 def _choose(mask: Value, like: Value, if_set: Value | None, if_clear: Value | None) -> Array:
     cases = [x.load() if x else _zeros(like) for x in (if_set, if_clear)]
     return lax.select(lax.reshape(mask.load(), like.shape) if mask.shape else mask.load(), *cases)
-
-
-@rule([*READS, "ragged_take"], Stage.SIMPLIFY, done=None)
-def read_through_select(result: Value, context: Context) -> Rewrite | None:
-    """Matches a read of a few rows of a select that nothing uses whole, to read its cases."""
-    node = result.node
-    if node is None or result is not node.results[0]:
-        return None
-    buffer = node.operands[0]
-    select = buffer.node
-    if select is None or select.name != "select_n" or not is_large(buffer):
-        return None
-    mask, *cases = select.operands
-    if len(cases) != 2 or mask.dtype != np.bool_ or not any(map(_is_made_of_zeros, cases)):
-        return None
-    if not all(reads_little(buffer, x) or _only_takes(x, mask) for x in buffer.users):
-        return None
-
-    def apply() -> None:
-        if read := Read.of(result):
-            new = emit(node, functools.partial(_read_cases, read, select))
-        else:
-            taken = [clone(node, [x, *node.operands[1:]], node.graph)[0] for x in cases]
-            new = emit(node, functools.partial(_either_taken, mask, *taken))
-        result.graph.replace(result, new)
-
-    return Rewrite(buffer, apply)
-
-
-def _is_made_of_zeros(value: Value) -> bool:
-    write = Write.of(value)
-    return known(value) == 0 or (write is not None and _is_made_of_zeros(write.buffer))
-
-
-def _only_takes(node: Node, mask: Value) -> bool:
-    """Whether `node` is the transpose of a ragged copy that only reads, within lanes of `mask`."""
-    if node.name != "ragged_take" or node.results[1].users:
-        return False
-    return RaggedWrite.from_node(node).can_mask(varies(mask))
-
-
-def _read_cases(read: Read, select: Node) -> Array:
-    windows = read.load()
-    mask, if_false, if_true = (windows.sample(x) for x in select.operands)
-    return read.arrange(windows, bits.select(mask, if_true, if_false))
-
-
-def _either_taken(mask: Value, if_false: Value, if_true: Value) -> Array:
-    """The mask varies only along the batch, with which both the buffer and what is taken start."""
-    lanes = spelled_out(mask)
-    leading = lanes.shape[: 1 + max(varies(mask), default=-1)]
-    lanes = lanes.reshape(leading + (1,) * (len(if_true.shape) - len(leading)))
-    return bits.select(lanes, if_true.load(), if_false.load())

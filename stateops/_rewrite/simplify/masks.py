@@ -14,10 +14,11 @@ from jax import Array, lax
 
 from stateops._core import bits
 from stateops._core.indices import MAX_INDEX
+from stateops._rewrite.ir.control import captured_from
 from stateops._rewrite.ir.from_jaxpr import emit
 from stateops._rewrite.ir.graph import Missed, Value
 from stateops._rewrite.ir.thresholds import is_large, is_sparse
-from stateops._rewrite.ir.values import DEPTH, Axes, holds, unbroadcast, varies
+from stateops._rewrite.ir.values import DEPTH, Axes, holds, known, unbroadcast, varies
 from stateops._rewrite.ir.versions import is_buffer, is_returned, is_stored
 from stateops._rewrite.ir.windows import Windows, clamp
 from stateops._rewrite.rule import Context, Rewrite, Stage, rule
@@ -34,7 +35,8 @@ def write_rows(result: Value, context: Context) -> Rewrite | None:
         return None
     for truth in (True, False):
         buffer = cases[0] if truth else cases[1]
-        if is_buffer(buffer) and (found := _only_at(mask, None, truth)):
+        is_base = is_buffer(buffer) or (known(buffer) == 0 and _is_only_summed(result))
+        if is_base and (found := _only_at(mask, None, truth)):
             break
     else:
         return None
@@ -43,7 +45,7 @@ def write_rows(result: Value, context: Context) -> Rewrite | None:
     grid = [shape[i] for i in batch]
     count = math.prod(grid)
     sizes = tuple(1 if i in (axis, *batch) else n for i, n in enumerate(shape))
-    if not is_sparse(buffer, count, sizes) or not is_stored(result):
+    if not is_sparse(buffer, count, sizes) or (is_buffer(buffer) and not is_stored(result)):
         return None
     if is_returned(buffer):
         raise Missed("the old value is returned too", buffer)
@@ -58,6 +60,11 @@ def write_rows(result: Value, context: Context) -> Rewrite | None:
         return windows.write(x, bits.select(windows.sample(mask), if_true, if_false))
 
     return Rewrite(buffer, lambda: result.graph.replace(result, emit(node, rewritten)))
+
+
+def _is_only_summed(value: Value) -> bool:
+    """Whether `value` is like the gradient of the row that a mask has picked."""
+    return all(user.name == "reduce_sum" for user in value.users)
 
 
 def _only_at(
@@ -84,6 +91,8 @@ def _only_at(
 def _counts_along(value: Value, axes: Axes) -> int | None:
     """The axis along which `value` is 0, 1, 2 and so on."""
     value, axes = unbroadcast(value, axes)
+    if outer := captured_from(value):
+        return _counts_along(outer, axes)
     if not jnp.issubdtype(value.dtype, jnp.integer):
         return None
     if (node := value.node) and node.name == "iota":

@@ -33,7 +33,10 @@ RESHAPES = {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
 ROW_LOCAL = ELEMENTWISE | RESHAPES | REDUCTIONS  # each, unless it merges or reduces the rows' axis
 _MOST_STEPS = 48  # how far back a value is followed
 # For each operand, the constant with which the result is the other operand.
-_NEUTRAL = {"add": (0, 0), "add_any": (0, 0), "sub": (None, 0), "mul": (1, 1), "div": (None, 1)}
+_NEUTRAL = {
+    **{"add": (0, 0), "add_any": (0, 0), "sub": (None, 0)},
+    **{"mul": (1, 1), "div": (None, 1), "pow": (None, 1)},
+}
 
 
 class Patch(NamedTuple):
@@ -217,6 +220,10 @@ def _elementwise(node: Node, operands: list[Background]) -> Background:
     result, poisons = node.results[0], _all_poisons(operands)
     if all(x.constant is not None for x in operands) and (found := _folded(node, operands)):
         return found
+    if node.name == "pow" and poisons:
+        return Background()  # a power of 1, and the power 0, are 1 even for NaN
+    if node.name == "pow" and operands[1].equals(0):
+        return Background(constant=np.ones((), result.dtype))
     for position, neutral in enumerate(_NEUTRAL.get(node.name, ())):
         buffer = operands[1 - position].buffer
         if operands[position].equals(neutral) and buffer and buffer.shape == result.shape:

@@ -50,6 +50,8 @@ def update_rows(result: Value, context: Context) -> Rewrite | None:
         if buffer is None:
             return None
         raise Missed("the dense gradient is used elsewhere too", buffer)
+    if not (uses.updates or uses.reductions or uses.reads or uses.results):
+        return None
     if any(map(is_scattered_by_xla, uses.updates)):
         return None
     if not is_worth_it(write, uses.most_rows(), uses.may_repeat()):

@@ -6,6 +6,7 @@ from stateops._rewrite.ir.control import branch_outputs
 from stateops._rewrite.ir.graph import Node, Value
 from stateops._rewrite.ir.reads import Read
 from stateops._rewrite.ir.values import is_narrow_float
+from stateops._rewrite.ir.versions import is_returned
 from stateops._rewrite.ir.writes import WRITES, Write
 from stateops._rewrite.simplify.sparse.background import ROW_LOCAL, Backgrounds, is_kept_by
 from stateops._rewrite.simplify.sparse.rows import may_repeat, row_count
@@ -19,7 +20,8 @@ class Uses:
         reductions: The results of reductions over all the rows.
         reads: The lookups of rows.
         results: The results of a `cond` that are still sparse.
-        is_needed_whole: Whether something uses the whole result all the same.
+        is_needed_whole: Whether something uses the whole result all the same. A `scan` that only
+            saves it doesn't count, since the stack may go once the updates are writes.
     """
 
     def __init__(self, backgrounds: Backgrounds, write: Write) -> None:
@@ -66,9 +68,15 @@ class Uses:
             later = []
         if later and all(map(self._has_its_rows, later)):
             return later
-        if not self._is_sparse_use(value, user):
+        if not self._is_only_saved(value, user) and not self._is_sparse_use(value, user):
             self._need_whole(value)
         return []
+
+    def _is_only_saved(self, value: Value, user: Node) -> bool:
+        scan = user.graph.parent
+        if user.name != "output" or scan is None or scan.name != "scan":
+            return False
+        return not is_returned(value) and not self._backgrounds.is_update(value)
 
     def _is_sparse_use(self, value: Value, user: Node) -> bool:
         background, parent = self._backgrounds.of(value), user.graph.parent

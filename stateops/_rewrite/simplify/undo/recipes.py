@@ -2,22 +2,27 @@
 
 from stateops._rewrite.ir.control import Carry, captured_from, is_within, outermost
 from stateops._rewrite.ir.graph import Node, Value
-from stateops._rewrite.ir.values import ELEMENTWISE, known, unreshaped
+from stateops._rewrite.ir.values import COMPARISONS, DEPTH, ELEMENTWISE, known, unreshaped
 from stateops._rewrite.ir.versions import NESTED_SELECTS, step_to
 from stateops._rewrite.ir.writes import WRITES
 from stateops._rewrite.simplify.undo.log import History
 
 _MOVES = {
-    "broadcast_in_dim",
-    "reshape",
-    "squeeze",
-    "transpose",
-    "slice",
-    "dynamic_slice",
-    "rev",
-    "iota",
+    *("broadcast_in_dim", "reshape", "squeeze", "transpose"),
+    *("slice", "dynamic_slice", "rev", "iota"),
 }
-_LIGHT = {*_MOVES, "add", "add_any", "sub", "mul", "neg", "convert_element_type", "select_n"}
+_MASKS = {*COMPARISONS, "and", "or", "not", "broadcast_in_dim"}
+_LIGHT = {
+    *_MOVES,
+    *_MASKS,
+    "add",
+    "add_any",
+    "sub",
+    "mul",
+    "neg",
+    "convert_element_type",
+    "select_n",
+}
 _MOST_NODES = 32
 _SMALL = 8  # a value is saved as it is if it has this many times fewer elements
 
@@ -57,12 +62,10 @@ class Recipe:
         if value in self._seen:
             return True
         self._seen.add(value)
-        if value.constant is not None or not is_within(
-            outermost(value).graph, self._scan.bodies[0]
-        ):
+        if self._is_constant(value):
             self.constants.append(value)
             return True
-        if _is_small(value, self.saved):
+        if _is_small(value, self.saved) and not self._is_mask(value):
             self.small.append(value)
             return True
         if outer := captured_from(value):
@@ -77,6 +80,21 @@ class Recipe:
             return False
         self.nodes.append(node)
         return len(self.nodes) <= _MOST_NODES
+
+    def _is_constant(self, value: Value) -> bool:
+        if value.constant is not None:
+            return True
+        return not is_within(outermost(value).graph, self._scan.bodies[0])
+
+    def _is_mask(self, value: Value, depth: int = DEPTH) -> bool:
+        """Whether `value` compares constants, such as positions, with a few numbers."""
+        node = value.node
+        if node is None or node.name not in _MASKS or value.size < _SMALL or not depth:
+            return False
+        return all(
+            self._is_constant(x) or _is_small(x, value) or self._is_mask(x, depth - 1)
+            for x in node.operands
+        )
 
     def _history(self, value: Value) -> History | None:
         """The history of the carry of which `value` is a version on the way to the next one."""
