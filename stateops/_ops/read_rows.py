@@ -55,10 +55,10 @@ def _read(axes: int, x: Array, index: Array, segments: tuple[Array, ...]) -> Arr
 @_read.defjvp
 def _read_jvp(
     axes: int, primals: tuple[Array, Array, tuple[Array, ...]], tangents: Sequence[Array]
-) -> tuple[Array, ArrayLike]:
+) -> tuple[Array, Array]:
     rows = _read(axes, *primals)
     if tangents[0].dtype == jax.dtypes.float0:
-        return rows, np.zeros(rows.shape, jax.dtypes.float0)
+        return rows, np.zeros(rows.shape, jax.dtypes.float0)  # type: ignore[return-value]
     tangent, index = jnp.asarray(tangents[0]), primals[1]
     coordinates = [index]
     for size in reversed(tangent.shape[1:axes]):

@@ -144,11 +144,11 @@ class _Worklist:
         return None
 
     def revisit(self, changed: list[Value]) -> None:
-        """Adds the large values among `changed`, and what is made of them.
+        """Adds the candidates among `changed`, and what is made of them.
 
         It stops at those that are waiting already, so it costs no more than the visits do.
         """
-        pending = collections.deque(x for x in changed if is_large(x) and x.users)
+        pending = collections.deque(x for x in changed if x.users and _is_candidate(x))
         while pending:
             value = pending.popleft()
             if value in self._queued:
@@ -164,10 +164,15 @@ def _candidates(graph: Graph) -> Iterator[Value]:
     for node in graph.nodes():
         for body in node.bodies:
             yield from _candidates(body)
-        if node.bodies or not any(map(is_large, node.operands)):
-            yield from filter(is_large, node.results)
-        else:
-            yield from node.results
+        yield from filter(_is_candidate, node.results)
+
+
+def _is_candidate(value: Value) -> bool:
+    """Whether `value` is large, or is computed straight from a value that is."""
+    if is_large(value):
+        return True
+    node = value.node
+    return node is not None and not node.bodies and any(map(is_large, node.operands))
 
 
 def _made_of(value: Value, user: Node) -> list[Value]:

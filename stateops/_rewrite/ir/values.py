@@ -17,6 +17,7 @@ ARITHMETIC = {
     *("square", "sqrt", "rsqrt", "cbrt", "exp", "exp2", "expm1", "log", "log1p", "logistic"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh"),
     *("acosh", "atanh", "erf", "erfc", "erf_inv", "lgamma", "digamma", "floor", "ceil", "round"),
+    *("one_minus_square", "log2", "bessel_i0e", "bessel_i1e"),
 }
 ELEMENTWISE = {
     *COMPARISONS,

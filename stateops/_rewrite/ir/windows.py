@@ -204,6 +204,8 @@ def reshaped_sizes(shape: Shape, sizes: Shape, target: Shape) -> Shape | None:
         if sizes[first] not in (1, shape[first]):
             return None  # it may start anywhere, and so span two rows of the new shape
         for axis in reversed(new):
+            if target[axis] % length == 0:  # it starts at a multiple of its length, so it fits
+                found[axis], length = length, 1
             if length % target[axis]:
                 break
             found[axis], length = target[axis], length // target[axis]

@@ -185,12 +185,12 @@ def _condition(
     value, axes = unbroadcast(value, axes)
     value = outermost(value)
     stack = sliced_from(value)
-    if depth and stack and (saved := stacked_from(outermost(stack))):
-        if found := _condition(saved, axes, depth - 1):
-            return found[0]._replace(loops=(*found[0].loops, value.graph)), found[1]
-    elif depth and value.node and (tested := _tested_by(value.node)):
-        if found := _condition(tested[0], axes, depth - 1):
-            return found[0], found[1] == tested[1]
+    saved = stacked_from(outermost(stack)) if stack else None
+    if depth and saved and (found := _condition(saved, axes, depth - 1)):
+        return found[0]._replace(loops=(*found[0].loops, value.graph)), found[1]
+    tested = _tested_by(value.node) if value.node else None
+    if depth and tested and (found := _condition(tested[0], axes, depth - 1)):
+        return found[0], found[1] == tested[1]
     limits = bounds(value)
     if value.dtype.kind in "biu" and limits.low >= 0 and limits.high <= 1:
         return _Condition(value, tuple(axes)), True

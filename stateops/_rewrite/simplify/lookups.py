@@ -51,7 +51,7 @@ def _is_either(node: Node) -> bool:
 
 
 def _only_takes(node: Node, select: Node) -> bool:
-    """Whether `node` is the transpose of a ragged copy that only reads, within lanes of `select`."""
+    """Whether `node` is a transposed ragged copy that only reads, within lanes of `select`."""
     if node.name != "ragged_take" or node.results[1].users or not _is_either(select):
         return False
     return RaggedWrite.from_node(node).can_mask(varies(select.operands[0]))

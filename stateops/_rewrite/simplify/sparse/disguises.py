@@ -100,7 +100,8 @@ def reduce_unflattened(value: Value, context: Context) -> Rewrite | None:
 
 def _reducing_nodes(flats: list[Value]) -> list[Node]:
     """All that is computed from `flats`, in order, if it is elementwise and ends in totals."""
-    values, nodes = list(flats), set()
+    values = list(flats)
+    nodes: set[Node] = set()
     for value in values:
         for user in value.users.keys() - nodes:
             nodes.add(user)

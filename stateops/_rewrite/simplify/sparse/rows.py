@@ -13,6 +13,7 @@ from stateops._rewrite.ir import thresholds
 from stateops._rewrite.ir.axes import REDUCTIONS, follow_axis
 from stateops._rewrite.ir.control import captured_from
 from stateops._rewrite.ir.graph import Node, Shape, Value
+from stateops._rewrite.ir.reads import Read
 from stateops._rewrite.ir.values import ELEMENTWISE, apply
 from stateops._rewrite.ir.windows import Windows
 from stateops._rewrite.ir.writes import Write
@@ -177,6 +178,21 @@ class Rows:
         if node.name in REDUCTIONS:
             return reduce_like(node, rows, [axis + 1 for axis in node.params["axes"]])
         return rows.reshape(len(rows), *row_sizes(result.shape, axes))
+
+
+def reads_rows(read: Read, axes: tuple[int, ...]) -> bool:
+    """Whether each window of `read` is one row along `axes`."""
+    return tuple(read.indexed) == axes and all(read.sizes[axis] == 1 for axis in axes)
+
+
+def look_up(
+    read: Read, backgrounds: Backgrounds, patches: Sequence[Patch], partitioned: bool
+) -> Array:
+    """The result of a `read` of rows, from a value that has these `patches`."""
+    windows = read.load()
+    rows = Rows(backgrounds, windows.shape, patches, partitioned, windows)
+    contents = rows.of(read.buffer).at[rows.last[-read.count :]].get(mode="promise_in_bounds")
+    return read.arrange(windows, contents)
 
 
 def reduce_like(node: Node, x: Array, axes: Sequence[int]) -> Array:

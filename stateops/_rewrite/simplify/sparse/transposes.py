@@ -1,7 +1,7 @@
 """The gradients of a static slice and of a ragged read become writes into zeros.
 
 JAX pads the first, and our own kernel makes the second. As writes, the other rules see how few rows
-they have. Only values are moved, except that rows which were read twice are summed in another order.
+they have. Only values are moved, except that a row's terms may be summed in another order.
 """
 
 import jax.numpy as jnp

@@ -25,6 +25,7 @@ from stateops._rewrite.simplify.sparse.background import Background, Backgrounds
 from stateops._rewrite.simplify.sparse.rows import (
     Rows,
     is_worth_it,
+    look_up,
     reduce_like,
     row_count,
     row_sizes,
@@ -140,10 +141,8 @@ class _Plan:
         return reduce_like(node, jnp.stack([touched, others]), [0])
 
     def _read(self, read: Read) -> Array:
-        patches, windows = self._backgrounds.of(read.buffer).patches, read.load()
-        rows = Rows(self._backgrounds, windows.shape, patches, self._target.partitioned, windows)
-        contents = rows.of(read.buffer).at[rows.last[-read.count :]].get(mode="promise_in_bounds")
-        return read.arrange(windows, contents)
+        patches = self._backgrounds.of(read.buffer).patches
+        return look_up(read, self._backgrounds, patches, self._target.partitioned)
 
     def _out_of_branches(self, result: Value) -> Value:
         """Has each branch return the rows of `result`, and puts them into a constant outside."""

@@ -9,7 +9,7 @@ from stateops._rewrite.ir.values import is_narrow_float
 from stateops._rewrite.ir.versions import is_returned
 from stateops._rewrite.ir.writes import WRITES, Write
 from stateops._rewrite.simplify.sparse.background import ROW_LOCAL, Backgrounds, is_kept_by
-from stateops._rewrite.simplify.sparse.rows import may_repeat, row_count
+from stateops._rewrite.simplify.sparse.rows import may_repeat, reads_rows, row_count
 
 
 class Uses:
@@ -97,9 +97,7 @@ class Uses:
             self.reductions.append(user.results[0])
             return True
         read = Read.of(user.results[0])
-        if read is None or user.positions(value) != [0] or tuple(read.indexed) != background.axes:
-            return False
-        if any(read.sizes[axis] > 1 for axis in read.indexed):
+        if read is None or user.positions(value) != [0] or not reads_rows(read, background.axes):
             return False
         self.reads.append(read)
         return True
