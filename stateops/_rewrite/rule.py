@@ -22,8 +22,9 @@ ANY_VALUE = "any value"  # in place of a primitive, for a rule that looks at inp
 class Stage(enum.IntEnum):
     """Each stage runs until none of its rules applies."""
 
-    MASK_LOOPS = enum.auto()  # while each element of a batch can still be followed
+    LOOPS = enum.auto()  # while each element of a batch can still be followed
     SIMPLIFY = enum.auto()
+    ARRANGE = enum.auto()  # once it is settled what each loop reads and writes
     LOWER = enum.auto()  # from here on, writes take forms that the rules above don't know
     ORDER = enum.auto()
     FUSE = enum.auto()

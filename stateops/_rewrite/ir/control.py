@@ -123,6 +123,9 @@ def add_scanned_output(scan: Node, value: Value) -> Value:
 
 def add_branch_result(cond: Node, values: Sequence[Value]) -> Value:
     """Has each branch return one of `values` too, and returns that result."""
+    outer, *others = {outermost(x) for x in values}
+    if not others and is_within(cond.graph, outer.graph):
+        return cond.graph.capture(outer)  # XLA would copy what a `cond` only hands on
     for body, value in zip(cond.bodies, values, strict=True):
         body.output.insert(len(cond.results), value)
     return _add_result(cond, len(cond.results), Value(values[0].aval, cond.graph, cond))

@@ -12,7 +12,7 @@ from stateops._rewrite.ir.control import outermost
 from stateops._rewrite.ir.graph import Node, Value
 from stateops._rewrite.ir.values import known
 
-_MOST_NODES = 64  # that one question may visit
+_MOST_NODES = 96  # that one question may visit
 _ROUNDING = 2.0**-6  # more than the relative error of any operation in bfloat16
 _FLOATS = (np.float64, np.float32, np.float16, jnp.bfloat16)
 # Each element of their result is an element of their first operand.
@@ -43,6 +43,22 @@ def bounds(value: Value) -> Range:
     return _Search().bounds(value, {})
 
 
+def column_bounds(index: Value, column: int) -> Range:
+    """A range that holds `index[..., column]`."""
+    return bounds(_column(index, column))
+
+
+def _column(index: Value, column: int) -> Value:
+    """`index`, or the part of it that has this column, if it is joined from several."""
+    node = (index := outermost(index)).node
+    if node and node.name == "concatenate" and node.params["dimension"] == len(index.shape) - 1:
+        for part in node.operands:
+            if column < part.shape[-1]:
+                return part
+            column -= part.shape[-1]
+    return index
+
+
 class _Search:
     def __init__(self) -> None:
         self._visits = 0
@@ -61,6 +77,8 @@ class _Search:
         node = value.node
         if node is None or self._visits > _MOST_NODES:
             return whole
+        if node.name == "slice" and value.shape[-1:] == (1,):
+            return self.bounds(_column(node.operands[0], node.params["start_indices"][-1]), {})
         if node.name in _MOVES:
             return self.bounds(node.operands[0], {})  # an assumption is about other elements here
         if node.name in ("concatenate", "stack"):

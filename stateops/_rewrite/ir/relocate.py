@@ -10,10 +10,10 @@ from typing import Protocol
 from jax import Array, lax
 
 from stateops._rewrite.ir.batched_loops import make_test_scalar, require_any_carry
-from stateops._rewrite.ir.control import Carry, add_branch_result, add_carry, branch_outputs
+from stateops._rewrite.ir.control import Carry, add_branch_result, add_carry
 from stateops._rewrite.ir.from_jaxpr import emit
 from stateops._rewrite.ir.graph import Node, Shape, Value
-from stateops._rewrite.ir.values import unreshaped
+from stateops._rewrite.ir.readers import branch_origins
 from stateops._rewrite.ir.versions import Step, all_steps
 from stateops._rewrite.ir.windows import Windows
 from stateops._rewrite.ir.writes import Write
@@ -84,10 +84,8 @@ def _through_loop(stored: Value, form: Form, step: Step, old: Carry) -> Value:
 
 def _through_branches(stored: Value, form: Form, step: Step) -> Value:
     cond, results = step.node, []
-    for body, steps, output in zip(
-        cond.bodies, step.arms, branch_outputs(cond, step.new), strict=True
-    ):
-        inside, version = body.capture(stored), unreshaped(steps[0].old if steps else output)
+    for body, steps, version in zip(cond.bodies, step.arms, branch_origins(step), strict=True):
+        inside = body.capture(stored)
         read_from(inside, form, version, cond, list(version.users))
         results.append(relocate(inside, form, steps))
     return add_branch_result(cond, results)

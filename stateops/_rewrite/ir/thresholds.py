@@ -6,13 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from stateops._core import arrays
-from stateops._rewrite.ir.graph import Value
+from stateops._rewrite.ir.graph import Node, Value
 
 LARGE_BYTES = arrays.LARGE_BYTES
 # Finding a window costs about as much as streaming through this many elements.
 WINDOW_COST = 32
 # Merging repeated indices and then visiting their rows costs this many times a plain visit.
 MERGE_COST = 2
+# A pass before a loop and one after it pay if they save this many inside it.
+AMORTISED = 4
+_LONG_LOOP = 64  # what a `while` is taken to be
 
 
 def is_large(value: Value) -> bool:
@@ -30,3 +33,8 @@ def is_minor(part: int, whole: int) -> bool:
 def is_sparse(buffer: Value, count: int, sizes: Sequence[int]) -> bool:
     """Whether to visit `count` windows costs clearly less than one pass over `buffer`."""
     return is_minor(count * (math.prod(sizes) + WINDOW_COST), buffer.size)
+
+
+def iterations(loop: Node) -> int:
+    """How often the body of `loop` is taken to run."""
+    return loop.params.get("length", _LONG_LOOP)

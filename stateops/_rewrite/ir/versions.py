@@ -1,20 +1,37 @@
 """The versions of a buffer: the values that writes, loops and branches make of one another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from stateops._rewrite.ir.control import Carry, branch_outputs, captured_from
 from stateops._rewrite.ir.graph import Node, Value
+from stateops._rewrite.ir.layers import SLICES
 from stateops._rewrite.ir.values import reshaped_from, unreshaped
 from stateops._rewrite.ir.writes import WRITES, Write
 
-SLICES = {"slice", "dynamic_slice", "unstack", "split"}
-NESTED_SELECTS = 8  # for `step_to`; each level of `vmap` of `cond` or `while_loop` adds one
+NESTED_SELECTS = 8  # each level of `vmap` of `cond` or `while_loop` adds one
 _PASS_ON = {
     *("reshape", "squeeze", "broadcast_in_dim", "stack", "concatenate"),
     *("select_n", "add", "add_any", "sub"),
 }
 _MOST_PASSED = 16  # a value that is handed on by more nodes than this is taken to be stored
+
+
+class Reach(NamedTuple):
+    """What counts as a step, beside writes, loops and branches.
+
+    Attributes:
+        selects: How deep selects between versions may nest.
+        resets: Whether a select or a branch may give fresh contents instead.
+        earlier: For any further kind of step, the version from which it makes a value.
+    """
+
+    selects: int = 0
+    resets: bool = False
+    earlier: Callable[[Value], Value | None] | None = None
+
+
+_WRITES_ONLY = Reach()
 
 
 class Step(NamedTuple):
@@ -34,32 +51,59 @@ class Step(NamedTuple):
         return Write.of(self.new)
 
 
-def step_to(value: Value, selects: int = 0) -> Step | None:
-    """The step that makes `value`, if one does. `selects` is how deep those may nest in it."""
+def step_to(value: Value, reach: Reach = _WRITES_ONLY) -> Step | None:
+    """The step that makes `value`, if one does."""
     node = value.node
     if node is None:
         return None
-    if write := Write.of(value):
-        return Step(node, write.buffer, value) if write.is_partial else None
+    if (write := Write.of(value)) and write.is_partial:
+        return Step(node, write.buffer, value)
     if carry := Carry.of(value):
-        origin, steps = steps_to(carry.new, selects)
+        origin, steps = steps_to(carry.new, reach)
         return Step(node, carry.initial, value, [steps]) if origin is carry.old else None
     if node.name == "cond":
-        origins, arms = zip(
-            *(steps_to(x, selects) for x in branch_outputs(node, value)), strict=True
-        )
-        old, *others = {captured_from(origin) for origin in origins}
-        return Step(node, old, value, arms) if old and not others else None
-    if node.name != "select_n" or not selects:
+        origins, arms = zip(*(steps_to(x, reach) for x in branch_outputs(node, value)), strict=True)
+        olds = {captured_from(x) for x in origins if not (reach.resets and _is_fresh(x))}
+        old = olds.pop() if len(olds) == 1 else None
+        return Step(node, old, value, arms) if old else None
+    if reach.resets and (old := reset_from(value)):
+        return Step(node, old, value)
+    if reach.earlier and (old := reach.earlier(value)):
+        return Step(node, old, value)
+    if node.name != "select_n" or not reach.selects:
         return None
-    found = common_version(node.operands[1:], selects - 1)
+    found = common_version(node.operands[1:], reach._replace(selects=reach.selects - 1))
     return Step(node, found[0], value, found[1]) if found else None
 
 
-def steps_to(value: Value, selects: int = 0) -> tuple[Value, list[Step]]:
+def reset_from(value: Value) -> Value | None:
+    """The version of a buffer that `value` keeps, if it selects between that and fresh contents."""
+    node = value.node
+    if node is None or node.name != "select_n" or len(node.operands) != 3:
+        return None
+    kept = [x for x in node.operands[1:] if not _is_fresh(x)]
+    if len(kept) == 2 and node.graph.parent is None:
+        # Of two different arguments, the one that the function hasn't written is the fresh one.
+        origins = {steps_to(x, Reach(NESTED_SELECTS))[0] for x in kept}
+        if len(origins) == 2 and not any(x.node for x in origins):
+            kept = [x for x in kept if unreshaped(x).node]
+    return kept[0] if len(kept) == 1 else None
+
+
+def _is_fresh(value: Value) -> bool:
+    """Whether `value` is the same in every iteration, or is a few rows in a broadcast."""
+    while (write := Write.of(value := unreshaped(value))) and write.is_partial:
+        value = write.buffer
+    if outer := captured_from(value):
+        assert value.graph.parent is not None
+        return value.graph.parent.name != "cond" or _is_fresh(outer)
+    return value.constant is not None or value.made_by in ("broadcast_in_dim", "iota")
+
+
+def steps_to(value: Value, reach: Reach = _WRITES_ONLY) -> tuple[Value, list[Step]]:
     """The value from which steps and reshapes make `value`, and those steps in order."""
     steps = []
-    while step := step_to(value := unreshaped(value), selects):
+    while step := step_to(value := unreshaped(value), reach):
         steps.append(step)
         value = step.old
     return value, steps[::-1]
@@ -78,7 +122,9 @@ def writes_in(steps: Sequence[Step]) -> list[Write]:
     return [write for step in all_steps(steps) if (write := step.write)]
 
 
-def common_version(values: list[Value], selects: int = 0) -> tuple[Value, list[list[Step]]] | None:
+def common_version(
+    values: list[Value], reach: Reach = _WRITES_ONLY
+) -> tuple[Value, list[list[Step]]] | None:
     """The latest value from which steps make each of `values`, and the steps for each.
 
     It goes back no further than that, so a long history costs nothing.
@@ -87,7 +133,7 @@ def common_version(values: list[Value], selects: int = 0) -> tuple[Value, list[l
     arms: list[list[Step]] = [[] for _ in values]
     while len(set(heads)) > 1:
         latest = max(heads, key=lambda x: x.position)
-        if not (step := step_to(latest, selects)):
+        if not (step := step_to(latest, reach)):
             return None
         for i, head in enumerate(heads):
             if head is latest:

@@ -74,11 +74,9 @@ class Windows:
 
     def index(self) -> Array:
         """The starts as `int32[n, indexed axes]`, out of bounds for a window that isn't kept."""
-        columns = []
-        for axis in self.indexed:
-            outside = lax.full((self.count,), self.shape[axis], np.int32)
-            columns.append(lax.select(self.kept, self.start(axis), outside))
-        return _columns(columns)
+        *columns, last = map(self.start, self.indexed)
+        outside = lax.full((self.count,), self.shape[self.indexed[-1]], np.int32)
+        return _columns([*columns, lax.select(self.kept, last, outside)])
 
     def read(self, x: Array) -> Array:
         """The windows of `x`, which has the buffer's rank and broadcasts to its shape."""
@@ -168,6 +166,12 @@ class Windows:
         return Windows(self.shape, sizes, flat, spread(self.kept).ravel()), contents.reshape(
             -1, *sizes
         )
+
+    def transposed(self, order: Sequence[int]) -> "Windows":
+        """The same elements, in the buffer with its axes in this `order`."""
+        shape, sizes = (tuple(x[axis] for axis in order) for x in (self.shape, self.sizes))
+        starts = {order.index(axis): x for axis, x in self.starts.items()}
+        return Windows(shape, sizes, starts, self.kept, self.is_unique)
 
     def reshaped(self, target: Shape) -> "Windows":
         """The same elements, in the buffer reshaped to `target`. `reshaped_sizes` must allow it."""

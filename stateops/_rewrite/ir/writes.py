@@ -13,7 +13,7 @@ from stateops._core import segments
 from stateops._core.indices import MAX_INDEX
 from stateops._rewrite.ir.axes import SCATTERS
 from stateops._rewrite.ir.graph import Missed, Node, Shape, Value
-from stateops._rewrite.ir.ranges import bounds
+from stateops._rewrite.ir.ranges import Range, bounds, column_bounds
 from stateops._rewrite.ir.thresholds import is_minor
 from stateops._rewrite.ir.windows import (
     MODES,
@@ -104,6 +104,15 @@ class Write(abc.ABC):
         """Whether no two of its windows start in the same place."""
         return self.count == 1
 
+    def fixed_start(self, axis: int) -> int | None:
+        """Where every window starts along `axis`, if that is known and within bounds."""
+        start = self._start_bounds(axis)
+        is_inside = start.low >= 0 and start.high + self.sizes[axis] <= self.buffer.shape[axis]
+        return int(start.low) if is_inside and start.low == start.high else None
+
+    def _start_bounds(self, axis: int) -> Range:
+        return Range(0, self.buffer.shape[axis] - self.sizes[axis])
+
     def require_windows(self, shape: Shape, buffer: Value) -> Shape:
         """The sizes of its windows in `buffer` as it is with `shape`, if `load` can list them."""
         sizes = reshaped_sizes(self.buffer.shape, self.sizes, shape)
@@ -150,6 +159,9 @@ class SliceWrite(Write):
     def updates(self) -> Value:
         return self.node.operands[1]
 
+    def _start_bounds(self, axis: int) -> Range:
+        return bounds(self.node.operands[2 + axis])
+
     def _load(self) -> tuple[Windows, Array]:
         given = {axis: x.load() for axis, x in enumerate(self.node.operands[2:])}
         return self._windows(given, clamps=True), self.updates.load()
@@ -184,6 +196,14 @@ class ScatterWrite(Write):
     def is_unique(self) -> bool:
         # JAX's own indexing says so for a slice, but clamping may move one window onto another.
         return self.count == 1 or (self.node.params["unique_indices"] and not self.clamps)
+
+    def _start_bounds(self, axis: int) -> Range:
+        numbers = self.node.params["dimension_numbers"]
+        if axis in numbers.scatter_dims_to_operand_dims:
+            return column_bounds(self.index, numbers.scatter_dims_to_operand_dims.index(axis))
+        if axis in numbers.operand_batching_dims:
+            return super()._start_bounds(axis)
+        return Range(0, 0)
 
     def _load(self) -> tuple[Windows, Array]:
         numbers, index = self.node.params["dimension_numbers"], self.index.load()

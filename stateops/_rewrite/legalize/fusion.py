@@ -11,8 +11,9 @@ from jax import Array
 from stateops._rewrite.ir.axes import SCATTERS
 from stateops._rewrite.ir.from_jaxpr import emit
 from stateops._rewrite.ir.graph import Node, Value
+from stateops._rewrite.ir.layers import SLICES
 from stateops._rewrite.ir.thresholds import is_large
-from stateops._rewrite.ir.versions import SLICES, is_buffer, is_stored
+from stateops._rewrite.ir.versions import is_buffer, is_stored
 from stateops._rewrite.ir.windows import Windows
 from stateops._rewrite.ir.writes import Write
 from stateops._rewrite.rule import Context, Rewrite, Stage, rule

@@ -10,51 +10,22 @@ A layer is taken out and put back by `x.at[k].set(f(x[k]))`, by `jnp.stack` of e
 by a `scan` with the stack as `xs` and `ys`, which is given it as a carry.
 """
 
-import dataclasses
 import itertools
 from collections.abc import Iterator
 
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
 from stateops._rewrite.ir.control import add_carry, sliced_from, stacked_from
 from stateops._rewrite.ir.from_jaxpr import emit
-from stateops._rewrite.ir.graph import Missed, Node, Shape, Value
+from stateops._rewrite.ir.graph import Missed, Node, Value
+from stateops._rewrite.ir.layers import Layer, Start
 from stateops._rewrite.ir.relocate import read_from, relocate, require_relocatable
 from stateops._rewrite.ir.thresholds import is_large
 from stateops._rewrite.ir.values import bare, known, same_index, views
 from stateops._rewrite.ir.versions import Step, is_returned, steps_to
-from stateops._rewrite.ir.windows import Windows, clamp
 from stateops._rewrite.ir.writes import ScatterWrite, SliceWrite, Write
 from stateops._rewrite.rule import Context, Rewrite, Stage, rule
-
-_Start = Value | int
-
-
-@dataclasses.dataclass(frozen=True)
-class _Layer:
-    """A block of a stack. Its corner is clamped into bounds, as by `dynamic_slice`."""
-
-    corner: dict[int, _Start]  # for the axes that it doesn't span
-    shape: Shape
-
-    def read(self, stored: Array) -> Array:
-        starts = self._starts(stored)
-        return lax.dynamic_slice(stored, starts, self.shape, allow_negative_indices=False)
-
-    def locate(self, stored: Array, windows: Windows, updates: Array) -> tuple[Windows, Array]:
-        starts = {axis: windows.start(axis) + x for axis, x in enumerate(self._starts(stored))}
-        return Windows(stored.shape, windows.sizes, starts, windows.kept), updates
-
-    def _starts(self, stack: Array) -> list[Array]:
-        starts = []
-        for axis, size in enumerate(self.shape):
-            at = self.corner.get(axis, 0)
-            if isinstance(at, int):
-                starts.append(lax.full((), at, np.int32))
-            else:
-                starts.append(clamp(lax.reshape(at.load(), ()), stack.shape[axis] - size)[0])
-        return starts
 
 
 @rule(["scan"], Stage.SIMPLIFY, done="a stack of layers moved to the carry of its scan")
@@ -76,7 +47,7 @@ def carry_layers(ys: Value, context: Context) -> Rewrite | None:
         first, stride = (stack.shape[0] - 1, -1) if scan.params["reverse"] else (0, 1)
         number = add_carry(scan, emit(scan, lambda: lax.full((), first, np.int32)))
         number.set_new(emit(scan, lambda: number.old.load() + np.int32(stride), inside=body))
-        carry, form = add_carry(scan, stack), _Layer({0: number.old}, shape)
+        carry, form = add_carry(scan, stack), Layer({0: number.old}, shape)
         read_from(carry.old, form, origin, scan, list(origin.users))
         carry.set_new(relocate(carry.old, form, steps))
         ys.graph.replace(ys, emit(scan, lambda: lax.reshape(carry.result.load(), ys.shape)))
@@ -91,7 +62,7 @@ def put_back(result: Value, context: Context) -> Rewrite | None:
     if not isinstance(write, SliceWrite | ScatterWrite) or not write.sets or write.count != 1:
         return None
     stack, (origin, steps) = write.buffer, steps_to(write.updates)
-    layer = _taken_from(origin, stack)
+    layer = Layer.of(origin, stack)
     if not steps or not layer or layer.shape != write.sizes or not is_large(stack):
         return None
     corner = _corner_of(write)
@@ -131,7 +102,7 @@ def restack(result: Value, context: Context) -> Rewrite | None:
     for origin, part, steps in zip(origins, node.operands, arms, strict=True):
         size = 1 if node.name == "stack" else part.shape[axis]
         shape = *stack.shape[:axis], size, *stack.shape[axis + 1 :]
-        if not (layer := _taken_from(origin, stack)) or layer.shape != shape:
+        if not (layer := Layer.of(origin, stack)) or layer.shape != shape:
             return None
         if not _same(layer.corner.get(axis, 0), start):
             raise Missed("the layers are stacked in another order than they came in", stack)
@@ -147,7 +118,7 @@ def restack(result: Value, context: Context) -> Rewrite | None:
 
 
 def _write_all(
-    stack: Value, layers: list[_Layer], origins: tuple[Value, ...], arms: tuple[list[Step], ...]
+    stack: Value, layers: list[Layer], origins: tuple[Value, ...], arms: tuple[list[Step], ...]
 ) -> Value:
     """Takes the steps of every layer on the one stack, in the order of the program."""
     todo = [(step, k) for k, steps in enumerate(arms) for step in steps]
@@ -170,28 +141,6 @@ def _readers_after(value: Value, node: Node) -> Iterator[tuple[Value, list[Node]
         yield view, [user for user in view.users if user.position > node.position]
 
 
-def _taken_from(value: Value, stack: Value) -> _Layer | None:
-    """The layer of `stack` that `value` is, if it is one."""
-    if not (node := value.node) or node.operands[:1] != [stack]:
-        return None
-    corner: dict[int, _Start]
-    sizes = list(value.shape)
-    if node.name == "dynamic_slice":
-        corner = dict(enumerate(node.operands[1:]))
-    elif node.name == "slice" and set(node.params["strides"] or [1]) == {1}:
-        corner = dict(enumerate(map(int, node.params["start_indices"])))
-    elif node.name == "unstack":
-        corner = {node.params["axis"]: node.results.index(value)}
-        sizes.insert(node.params["axis"], 1)
-    elif node.name == "split":
-        before = node.params["sizes"][: node.results.index(value)]
-        corner = {node.params["axis"]: int(sum(before))}
-    else:
-        return None
-    corner = {axis: x for axis, x in corner.items() if sizes[axis] < stack.shape[axis]}
-    return _Layer(corner, tuple(sizes))
-
-
 def _corner_of(write: SliceWrite | ScatterWrite) -> dict[int, Value] | None:
     """The start indices of a write of one window, if each is a value of its own."""
     if isinstance(write, SliceWrite):
@@ -202,7 +151,7 @@ def _corner_of(write: SliceWrite | ScatterWrite) -> dict[int, Value] | None:
     return dict(zip(axes, parts, strict=True)) if all(x.size == 1 for x in parts) else None
 
 
-def _same(a: _Start, b: _Start) -> bool:
+def _same(a: Start, b: Start) -> bool:
     if isinstance(a, Value) and isinstance(b, Value):
         return same_index(a, b)
     x, y = (known(x) if isinstance(x, Value) else x for x in (a, b))

@@ -24,6 +24,7 @@ from stateops._rewrite.ir.thresholds import is_large
 from stateops._rewrite.ir.values import reshaped_from
 from stateops._rewrite.ir.versions import (
     NESTED_SELECTS,
+    Reach,
     Step,
     all_steps,
     common_version,
@@ -35,13 +36,13 @@ from stateops._rewrite.ir.writes import RaggedWrite, Write
 from stateops._rewrite.rule import Context, Rewrite, Stage, rule
 
 
-@rule(["while"], Stage.MASK_LOOPS, done=None)
+@rule(["while"], Stage.LOOPS, done=None)
 def show_selects(result: Value, context: Context) -> Rewrite | None:
     """Matches a carry of a batched `while` that the body changes only by steps."""
     loop, carry = result.node, Carry.of(result)
     if loop is None or carry is None or loop.masks_itself or not batch_shape(loop):
         return None
-    origin, steps = steps_to(carry.new, NESTED_SELECTS)
+    origin, steps = steps_to(carry.new, Reach(NESTED_SELECTS))
     if origin is not carry.old or not steps:
         return None
     if any(node.has_effects for node in loop.bodies[0].nodes()):
@@ -55,7 +56,7 @@ def show_selects_of_new_writes(result: Value, context: Context) -> Rewrite | Non
     return show_selects(result, context)
 
 
-@rule(["select_n"], Stage.MASK_LOOPS, done="a select became masked writes inside a loop or branch")
+@rule(["select_n"], Stage.LOOPS, done="a select became masked writes inside a loop or branch")
 def mask_loop(result: Value, context: Context) -> Rewrite | None:
     """Matches a select between versions of a buffer, one of which comes out of a loop or branch.
 
@@ -134,7 +135,7 @@ def _match(result: Value) -> _Plan | None:
     select = result.node
     if select is None or not is_large(result):
         return None
-    found = common_version(select.operands[1:], NESTED_SELECTS)
+    found = common_version(select.operands[1:], Reach(NESTED_SELECTS))
     if found is None:
         return None
     base, arms = found

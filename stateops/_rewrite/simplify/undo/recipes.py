@@ -3,7 +3,7 @@
 from stateops._rewrite.ir.control import Carry, captured_from, is_within, outermost
 from stateops._rewrite.ir.graph import Node, Value
 from stateops._rewrite.ir.values import COMPARISONS, DEPTH, ELEMENTWISE, known, unreshaped
-from stateops._rewrite.ir.versions import NESTED_SELECTS, step_to
+from stateops._rewrite.ir.versions import NESTED_SELECTS, Reach, step_to
 from stateops._rewrite.ir.writes import WRITES
 from stateops._rewrite.simplify.undo.log import History
 
@@ -103,7 +103,7 @@ class Recipe:
             origin = unreshaped(origin)
             if outer := captured_from(origin):
                 origin = outer
-            elif step := step_to(origin, NESTED_SELECTS):
+            elif step := step_to(origin, Reach(NESTED_SELECTS)):
                 origin = step.old
             else:
                 break

@@ -1,0 +1,118 @@
+"""A reset touches only what is reset: `where(done, fresh, x)` copies the blocks that are `done`.
+
+This is safe because the mask is the same all over each block, so the select only moves whole ones.
+A ragged copy does that, with a length of zero for the others. Only on a CPU is that known to pay.
+"""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from stateops._core.indices import MAX_INDEX
+from stateops._dispatch.target import Target
+from stateops._native import library
+from stateops._ops.ragged_copy.api import sequence_slice
+from stateops._rewrite.ir.control import Carry, input_position
+from stateops._rewrite.ir.from_jaxpr import emit
+from stateops._rewrite.ir.graph import Node, Value
+from stateops._rewrite.ir.lanes import is_chosen
+from stateops._rewrite.ir.thresholds import is_large, is_minor
+from stateops._rewrite.ir.values import varies, views
+from stateops._rewrite.ir.versions import (
+    NESTED_SELECTS,
+    Reach,
+    is_buffer,
+    is_stored,
+    reset_from,
+    steps_to,
+    writes_in,
+)
+from stateops._rewrite.ir.windows import Windows
+from stateops._rewrite.ir.writes import WRITES, ScatterWrite, SliceWrite
+from stateops._rewrite.rule import Context, Rewrite, Stage, rule
+
+# To skip a block must cost far less than to copy it. Without the kernel it takes an iteration.
+LEAST_BLOCK_BYTES = 1 << 10
+LEAST_BLOCK_BYTES_IN_A_LOOP = 16 << 10
+
+
+@rule(["select_n"], Stage.SIMPLIFY, done="a reset touches only what is done")
+def reset_blocks(result: Value, context: Context) -> Rewrite | None:
+    """Matches a select between a buffer and fresh contents, for each element of a batch."""
+    select = result.node
+    if select is None or context.target.platform != "cpu" or result.size > MAX_INDEX:
+        return None
+    buffer = reset_from(result) if is_large(result) else None
+    if buffer is None or not is_stored(result) or not _is_given_up(buffer, select):
+        return None
+    which, *cases = select.operands
+    case = 1 - cases.index(buffer)
+    fresh = cases[case]
+    # Fresh contents that are a constant but for a few rows are that constant, and then the writes.
+    background, steps = steps_to(fresh)
+    writes = writes_in(steps)
+    is_plain = all(isinstance(x.write, SliceWrite | ScatterWrite) for x in steps)
+    if not is_plain or any(x.shape != result.shape for x in (background, *(y.new for y in steps))):
+        background, writes = fresh, []
+    rank = _rank_of_blocks(which, background, context.target)
+    if rank is None:
+        return None
+
+    def reset() -> Array:
+        done = is_chosen(_first_of_each(which, result, range(rank)), case, 2)
+        x = _copy_blocks(background, buffer.load(), done.reshape(result.shape[:rank]))
+        written = x
+        for write in writes:
+            windows, updates = write.load()
+            written = windows.write(written, updates, like=write.node)
+        if not writes:
+            return x
+        return lax.select_n(which.load(), *([x, written] if case else [written, x]))
+
+    return Rewrite(buffer, lambda: result.graph.replace(result, emit(select, reset)))
+
+
+def _is_given_up(buffer: Value, select: Node) -> bool:
+    """Whether `buffer` is a version of the state, of which `select` makes the only next one."""
+    for view in views(buffer):
+        for user in view.users:
+            goes_on = user.name in ("output", "select_n") or user.name in WRITES or user.bodies
+            if goes_on and user is not select:
+                return False
+    origin, _ = steps_to(buffer, Reach(NESTED_SELECTS, resets=True))
+    if origin.graph.is_open:
+        return Carry.of_input(origin) is not None
+    return input_position(origin) is not None
+
+
+def _rank_of_blocks(which: Value, fresh: Value, target: Target) -> int | None:
+    """The fewest leading axes that count blocks, such that few different blocks make up `fresh`."""
+    has_kernel = not (library.load() or target.exported or target.partitioned)
+    least = LEAST_BLOCK_BYTES if has_kernel else LEAST_BLOCK_BYTES_IN_A_LOOP
+    shape, along = fresh.shape, varies(fresh)
+    for rank in range(1 + max(varies(which), default=0), len(shape)):
+        if math.prod(shape[rank:]) * fresh.dtype.itemsize < least:
+            return None
+        different = math.prod(n for axis, n in enumerate(shape[:rank]) if axis in along)
+        if is_buffer(fresh) or is_minor(2 * different, math.prod(shape[:rank])):
+            return rank
+    return None
+
+
+def _first_of_each(value: Value, like: Value, whole: range | list[int]) -> Array:
+    """`value`, with only the first index along each axis that isn't to be kept `whole`."""
+    sizes = tuple(n if axis in whole else 1 for axis, n in enumerate(like.shape))
+    return Windows(like.shape, sizes, {}, lax.full((1,), True)).sample(value)[0]
+
+
+def _copy_blocks(fresh: Value, x: Array, done: Array) -> Array:
+    rank = done.ndim
+    along = [axis for axis in range(x.ndim) if axis >= rank or axis in varies(fresh)]
+    source = _first_of_each(fresh, fresh, along)
+    grid = source.shape[:rank]
+    reads = jnp.broadcast_to(lax.iota(np.int32, math.prod(grid)).reshape(grid), done.shape)
+    segments = done.astype(np.int32).ravel(), reads.ravel(), lax.iota(np.int32, done.size)
+    source, rows = (y.reshape(-1, *x.shape[rank:]) for y in (source, x))
+    return sequence_slice(source, rows, *segments, mode="drop").reshape(x.shape)
