@@ -4,25 +4,28 @@ A statement maps `(x, seen, inputs)` to the new `x` and `seen`, a scalar that su
 Numbers stay small and dyadic, so no result depends on how XLA orders a sum.
 """
 
-import math
+import functools
+import itertools
 import random
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from choices import MODES, Choices, is_wide, tame
 from jax import lax
 
-SHAPES = [(16, 4), (3, 16, 2), (3, 16, 2), (2, 2, 16), (2, 16), (16, 1, 3)]
-DTYPES = ["float32"] * 5 + ["int32", "int16", "bfloat16", "float8_e5m2"]
+SHAPES = [(16, 4), (3, 16, 2), (3, 16, 2), (2, 2, 16), (2, 16), (16, 1, 3), (2, 16, 2, 2)]
+DTYPES = ["float32"] * 5 + ["int32", "int16", "bfloat16", "float16", "float8_e5m2"]
+NESTINGS = 4
 HOSTILE = [-1, -2, -16, -17, 3, 15, 16, 17, 255, 2**31 - 1, -(2**31)]
-MODES = [None, "drop", "clip", "promise_in_bounds"]
 
 
 def arguments(seed, trial=0):
     """A buffer for `program(seed)`, indices, and numbers. Odd trials have NaN and infinity."""
     rng, kind = np.random.default_rng([seed, trial]), random.Random(seed)
     shape, dtype = kind.choice(SHAPES), jnp.dtype(kind.choice(DTYPES))
-    x, data = (rng.integers(-4, 5, size).astype(np.float32) for size in (shape, 160))
+    shape = shape if seed % NESTINGS else (2, 2, 2, 16)
+    x, data = (rng.integers(-4, 5, size).astype(np.float32) for size in (shape, 200))
     if trial % 2:
         for array in (data, x) if jnp.issubdtype(dtype, jnp.floating) else (data,):
             array.flat[rng.integers(0, array.size, 9)] = [np.nan, np.inf, -np.inf] * 3
@@ -31,82 +34,31 @@ def arguments(seed, trial=0):
 
 
 def program(seed):
-    body = Generator(seed).block(depth=3)
+    """One seed in `NESTINGS` nests two forms of control flow, and so takes each pair in turn."""
+    body = Generator(seed).block(depth=3) if seed % NESTINGS else nesting(seed)
     return lambda x, indices, data: body(x, jnp.float32(0), (indices, data))
+
+
+class Blocks:
+    """The blocks inside one statement, by number."""
+
+    def __init__(self, seed, kinds, depth):
+        self.seed, self.kinds, self.depth = seed, kinds, depth
+
+    def __call__(self, number):
+        return Generator((self.seed, number), *self.kinds).block(self.depth - 1)
 
 
 def statement(make):
     """Gives each statement choices of its own, the same however often JAX traces it."""
 
-    def build(self, depth):
-        seed, parts = self.rng.random(), {}
-
-        def block(key):
-            return parts.setdefault(key, Generator((seed, key)).block(depth - 1))
-
+    def build(generator, depth):
+        seed = generator.rng.random()
+        block = Blocks(seed, generator.kinds, depth)
         return lambda x, seen, inputs: make(Choices(seed, seen, *inputs), block, x, seen, inputs)
 
+    build.with_block = make
     return build
-
-
-class Choices(random.Random):
-    def __new__(cls, *_):
-        return super().__new__(cls)
-
-    def __init__(self, seed, seen, indices, data):
-        super().__init__(seed)
-        self.seen, self.indices, self.data = seen, indices, data
-
-    def index(self, n=None):
-        at = self.randrange(8)
-        i = self.indices[at : at + n] if n else lax.index_in_dim(self.indices, at, keepdims=False)
-        return i + (self.seen > 0) if self.random() < 0.2 else i
-
-    def numbers(self, shape, dtype):
-        size = math.prod(shape)
-        at = self.randrange(len(self.data) - size + 1)
-        values = self.data[at : at + size].reshape(shape)
-        return (values + self.seen if self.random() < 0.3 else values).astype(dtype)
-
-    def flags(self, shape=()):
-        return self.numbers(shape, np.float32) > 0
-
-    def axis(self, x):
-        return self.choice([int(np.argmax(x.shape))] * 3 + [self.randrange(x.ndim)])
-
-    def key(self, x):
-        forms = [self.index, self.index, lambda: self.index(3), lambda: self.randrange(-1, 1)]
-        key = (slice(None),) * self.axis(x) + (self.choice(forms)(),)
-        return (*key, self.index()) if len(key) < x.ndim and self.random() < 0.2 else key
-
-    def corner(self, x):
-        sizes, axis = list(x.shape), self.axis(x)
-        sizes[axis] = min(self.choice([1, 1, 2]), sizes[axis])
-        return [self.index() if i == axis else np.int32(0) for i in range(x.ndim)], sizes
-
-    def write(self, x, operations=("set", "set", "set", "add", "min", "max", "subtract")):
-        if self.random() < 0.25:
-            starts, sizes = self.corner(x)
-            return lax.dynamic_update_slice(x, self.numbers(sizes, x.dtype), starts)
-        key, operation = self.key(x), self.choice(operations if is_wide(x) else ["set"])
-        rows = self.numbers(jax.eval_shape(lambda: x[key]).shape, x.dtype)
-        return getattr(x.at[key], operation)(rows, mode=self.choice(MODES))
-
-    def read(self, x, seen):
-        form = self.randrange(4)
-        if form == 0:
-            x = lax.dynamic_slice(x, *self.corner(x))
-        elif form < 3:
-            x = x.at[self.key(x)].get(mode=self.choice(["clip", "fill"]))
-        x = x.astype(np.float32)
-        x = lax.select(x != x, lax.full_like(x, 5), lax.clamp(np.float32(-9), x, np.float32(9)))
-        total = lax.dot(lax.floor(x).ravel(), lax.iota(np.float32, x.size) + 1)
-        return lax.rem(seen + total, np.float32(7))
-
-
-def is_wide(x):
-    """Whether sums of small numbers are exact in the dtype of `x`."""
-    return x.dtype in (np.float32, np.int32, np.int16)
 
 
 @statement
@@ -165,6 +117,12 @@ def mask(c, block, x, seen, inputs):
 
 @statement
 def sparse(c, block, x, seen, inputs):
+    if x.dtype == jnp.bfloat16:
+        # Each term is lost in a large number, unless those for one row are summed first.
+        large = x.dtype.type(2 ** (jnp.finfo(x.dtype).nmant + 1))
+        x = x.at[c.indices[0]].set(large)
+        term = jnp.zeros_like(x).at[c.indices[:1].repeat(2)].add(1)
+        return c.write(x + term), seen
     if not is_wide(x):
         return c.write(x), seen
     term = c.write(jnp.zeros_like(x), ["add", "add", "set"])
@@ -186,15 +144,201 @@ def cast(c, block, x, seen, inputs):
 
 
 @statement
-def gradient(c, block, x, seen, inputs):
+def optimiser(c, block, x, seen, inputs):
     if x.dtype != np.float32:
         return c.write(x), seen
 
-    def step(x, i):
-        return x.at[i].set(2 * x[i - 1] + x[i // 2]), None
+    def gradient():
+        return c.write(jnp.zeros_like(x), ["add"])
 
-    fill = lambda x, indices=c.index(2): lax.scan(step, x, indices)[0]  # noqa: E731, B008
-    return jax.vjp(fill, x)[1](x)[0], seen
+    def accumulated():
+        def add(total, i):
+            return total.at[i].add(c.numbers(x.shape[1:], x.dtype)), None
+
+        return lax.scan(add, jnp.zeros_like(x), c.index(2), reverse=c.random() < 0.5)[0]
+
+    def recomputed():
+        key = c.key(x)
+        return jax.grad(jax.checkpoint(lambda x: (x[key] ** 2).sum()))(tame(x))
+
+    g, rows = c.choice([gradient] * 3 + [accumulated, recomputed])(), tuple(range(1, x.ndim))
+    changes = [
+        lambda g: jnp.clip(g, c.choice([-2, 1]), 2),
+        lambda g: tame(g) ** 2,
+        lambda g: g * c.numbers((), x.dtype),
+        lambda g: g * c.numbers(x.shape[c.randrange(x.ndim) :], x.dtype),
+        lambda g: g / jnp.abs(c.numbers((), x.dtype) > 0).astype(x.dtype),
+        lambda g: g * tame(x),
+        lambda g: g + c.choice([gradient, lambda: 1])(),
+        lambda g: jnp.where(g != 0, tame(x), 0),
+        lambda g: jnp.where((g != 0).any(rows, keepdims=True), g + 1, 0),
+        lambda g: jnp.where(jnp.isnan(g), 0, g),
+        lambda g: g * tame(c.choice([jnp.sum, jnp.max, jnp.min])(g, rows, keepdims=True)),
+        lambda g: g * tame(c.choice([jnp.sum, jnp.max, jnp.min])(c.choice([g, g + 1]))),
+        lambda g: g * tame(jnp.vdot(g, g) / 4),
+        lambda g: jnp.where(c.flags(), g, g * c.numbers((), x.dtype)),
+        lambda g: lax.cond(c.flags() & jnp.isfinite(g).all(), lambda: 2 * g, lambda: 0 * x**0),
+        lambda g: lax.cond(c.flags(), lambda: g * seen, lambda: jnp.zeros_like(g)),
+    ]
+    for change in c.sample(changes, c.choice([1, 2, 2, 3])):
+        g = change(g)
+    if c.random() < 0.2:
+        seen = c.read(g, seen, whole=0.1)
+    return c.choice([lambda: x - g, lambda: x + g, lambda: jnp.where(g != 0, g, x)])(), seen
+
+
+@statement
+def gradient(c, block, x, seen, inputs):
+    if x.dtype != np.float32:
+        return c.write(x), seen
+    seed, wrap = c.random(), c.choice([jax.checkpoint, jax.jit, *[lambda f: f] * 3])
+
+    def step(x, k):
+        c = Choices(seed, seen, inputs[0] + k, tame(jnp.nan_to_num(inputs[1])))
+        total = 0
+
+        def write(x):
+            new = c.write(x, ["set", "set", "add"])
+            places = lax.broadcasted_iota(np.int32, x.shape, c.axis(x))
+            return c.choice(
+                [
+                    *[lambda: new] * 3,
+                    lambda: jnp.where(c.flags(), new, x),
+                    lambda: jnp.where(c.flags(x.shape[:1] + (1,) * (x.ndim - 1)), x, new),
+                    lambda: jnp.where(places == c.index(), x[..., :1], x),
+                    lambda: lax.cond(c.flags(), lambda x: c.write(x, ["add"]), lambda x: x, x),
+                    lambda: x.at[c.index()].multiply(x[0], unique_indices=True),
+                    lambda: x.at[c.index()].set(2 * x[c.index()]),
+                    lambda: lax.scan(lambda x, i: (x.at[i].add(1), None), x, c.index(2))[0],
+                ]
+            )()
+
+        def read(x):
+            view = c.choice([lambda: x, lambda: x, lambda: x.T, lambda: c.look_up(x)])()
+            return (view * view).sum() if c.random() < 0.7 else view.sum()
+
+        for _ in range(c.choice([1, 1, 2])):
+            total += read(x) if c.random() < 0.6 else 0
+            x = write(x)
+        return x, total + read(x)
+
+    def loss(x):
+        steps = jnp.arange(c.choice([2, 6, 6]))
+        x, totals = lax.scan(wrap(step), x, steps, reverse=c.random() < 0.3)
+        return totals.sum() + (x * x).sum()
+
+    return tame(jax.grad(loss)(tame(jnp.nan_to_num(x)) % 2) / 8), seen
+
+
+def shifted(c, x):
+    axis, k = int(np.argmax(x.shape)), c.choice([1, 1, 2])
+    n, before = x.shape[axis], (slice(None),) * axis
+    rows = c.numbers((*x.shape[:axis], k, *x.shape[axis + 1 :]), x.dtype)
+    head, tail = (*before, slice(None, -k)), (*before, slice(k, None))
+    return c.choice(
+        [
+            lambda: jnp.roll(x, c.choice([k, -k]), axis),
+            lambda: jnp.roll(x, c.index(), axis),
+            lambda: jnp.roll(x, c.index(), c.axis(x)),
+            lambda: jnp.concatenate([x[tail], rows], axis),
+            lambda: jnp.concatenate([rows, x[head]], axis),
+            lambda: jnp.concatenate([x, rows], axis)[tail],
+            lambda: lax.slice_in_dim(jnp.concatenate([rows, x, rows], axis), 1, n + 1, axis=axis),
+            lambda: x.at[tail].set(x[head]),
+            lambda: x.at[head].set(x[tail]),
+        ]
+    )()
+
+
+@statement
+def shift(c, block, x, seen, inputs):
+    return shifted(c, x), seen
+
+
+@statement
+def reset(c, block, x, seen, inputs):
+    done = c.flags([n if axis == 0 or c.random() < 0.1 else 1 for axis, n in enumerate(x.shape)])
+    fresh = c.numbers([n if c.random() < 0.4 else 1 for n in x.shape], x.dtype)
+    fresh = jnp.broadcast_to(fresh, x.shape)
+    fresh = c.write(fresh) if c.random() < 0.3 else fresh
+    return c.choice(
+        [
+            lambda: jnp.where(done, fresh, x),
+            lambda: jnp.where(done, x, fresh),
+            lambda: lax.cond(c.flags(), lambda: fresh, lambda: x),
+        ]
+    )(), seen
+
+
+@statement
+def product(c, block, x, seen, inputs):
+    """Reads all of `x`, or of a layer, as attention reads a cache."""
+    if not is_wide(x):
+        return x, c.read(x, seen)
+    view = c.choice([x, x, x, x[c.randrange(len(x))] if x.ndim > 2 else x, x.T])
+    view = view.astype(np.float32).reshape(c.choice([view.shape, view.shape, (-1, 2, 2)]))
+    batch = c.sample(range(view.ndim), c.randrange(view.ndim))
+    summed = [k for k in range(view.ndim) if k not in batch][:: c.choice([1, -1])][
+        : c.choice([1, 2])
+    ]
+    if batch and c.random() < 0.3 and view.size <= 96:
+        view = jnp.repeat(view, 2, batch[0])
+    other = tame(c.numbers([view.shape[k] for k in (*batch, *summed)], np.float32))
+    own = range(len(batch), other.ndim), range(len(batch))
+    if c.random() < 0.5:
+        result = lax.dot_general(view, other, ((summed, own[0]), (batch, own[1])))
+    else:
+        result = lax.dot_general(other, view, ((own[0], summed), (own[1], batch)))
+    return x, c.read(result.ravel(), seen, whole=1)
+
+
+def repeated(c, statements, x, seen, inputs):
+    def body(k, carry):
+        for step in statements:
+            carry = step(*carry, (inputs[0] + k.astype(np.int32), inputs[1]))
+        return carry
+
+    return lax.fori_loop(0, c.choice([3, c.index() % 4]), body, (x, seen))
+
+
+@statement
+def queue(c, block, x, seen, inputs):
+    inner = Generator(
+        c.random(), [shift, shift, write, read, reset], [select, branch, loop, layers]
+    )
+    steps = [shift(inner, 0), inner.block(c.randrange(3))]
+    return repeated(c, c.sample(steps, 2), x, seen, inputs)
+
+
+@statement
+def decode(c, block, x, seen, inputs):
+    inner = Generator(c.random(), [write, write, product, read], [select, branch, layers, layers])
+    steps = [product(inner, 0), inner.block(c.randrange(2))]
+    return repeated(c, c.sample(steps, 2), x, seen, inputs)
+
+
+@statement
+def stack(c, block, x, seen, inputs):
+    """Writes and multiplies each layer of `x` in a loop."""
+    if x.ndim < 3 or len(x) > 3 or not is_wide(x):
+        return block(0)(x, seen, inputs)
+    inner = Generator(c.random())
+    steps = [(write(inner, 0), product(inner, 0)) for _ in x]
+
+    def each_layer(x, seen, inputs):
+        parts = list(x)
+        for k, (written, read) in enumerate(steps):
+            parts[k], seen = read(*written(parts[k], seen, inputs), inputs)
+        return jnp.stack(parts), seen
+
+    return repeated(c, [each_layer], x, seen, inputs)
+
+
+@statement
+def reread(c, block, x, seen, inputs):
+    """Looks up something that is made from `x` and then dropped."""
+    other = c.write(x) if c.random() < 0.6 else x.astype(np.float32) * c.numbers((), np.float32)
+    return c.write(x), c.read(other, seen, whole=0)
 
 
 @statement
@@ -248,28 +392,42 @@ def layers(c, block, x, seen, inputs):
         k = c.choice([c.index(), c.index(), 1])
         layer, seen = block(0)(x[k], seen, inputs)
         return x.at[k if c.random() < 0.9 else c.index()].set(layer, mode=c.choice(MODES)), seen
+    inner = Generator(c.random(), *block.kinds)
+    return batched(c.choice([branch, loop, loop, select])(inner, block.depth), x, seen, inputs)
+
+
+def batched(body, x, seen, inputs):
+    """`body` for each layer, under `vmap`."""
     indices = jnp.stack([jnp.roll(inputs[0], k) for k in range(len(x))])
-    inner = Generator(c.random())
-    body = c.choice([branch, loop, select])(inner, 1)
-    x, seens = jax.vmap(lambda x, i: body(x, seen, (i, inputs[1])))(x, indices)
+    x, seens = jax.vmap(lambda x, i: body(x, seen, (i, inputs[1])), axis_name="lanes")(x, indices)
     return x, lax.rem(seens.sum(), np.float32(7))
 
 
+@statement
+def mix(c, block, x, seen, inputs):
+    """Under `vmap`, lets each element of the batch see what the others hold."""
+    seen = c.read(x, seen)
+    try:
+        return x, lax.rem(lax.psum(seen, "lanes"), np.float32(7))
+    except NameError:
+        return x, seen
+
+
+SIMPLE = [write] * 10 + [read, read, mask, mask, sparse, sparse, optimiser, optimiser]
+SIMPLE += [cast, shift, reset, product, reread, mix]
+NESTED = [read_old, select, select, layers, layers, layers] * 3 + [branch, loop, call] * 2
+NESTED += [gradient, gradient, queue, queue, decode, decode, stack]
+
+
 class Generator:
-    def __init__(self, seed):
-        self.rng = random.Random(str(seed))
+    def __init__(self, seed, simple=SIMPLE, nested=NESTED):
+        self.rng, self.kinds = random.Random(str(seed)), (simple, nested)
 
     def block(self, depth):
-        kinds = [write] * 8 + [read, read, mask, mask, sparse, sparse, cast]
-        if depth > 0:
-            kinds += [read_old, select, select, layers, layers, layers] * 3 + [
-                branch,
-                loop,
-                call,
-            ] * 2
-            kinds += [gradient]
+        simple, nested = self.kinds
+        kinds = simple[8 * (depth > 2) :] + (nested if depth > 0 else [])
         count = self.rng.choice([1, 1, 2])
-        statements = [self.rng.choice(kinds[6 * (depth > 2) :])(self, depth) for _ in range(count)]
+        statements = [self.rng.choice(kinds)(self, depth) for _ in range(count)]
 
         def run(x, seen, inputs):
             for step in statements:
@@ -277,3 +435,66 @@ class Generator:
             return x, seen
 
         return run
+
+
+def _while(c, block, x, seen, inputs):
+    """A loop whose test reads the buffer."""
+    seed = c.random()
+
+    def going(carry):
+        k, x, seen = carry
+        return (k < inputs[0][1] % 4) & (Choices(seed, seen, *inputs).read(x, seen) < 5)
+
+    def body(carry):
+        k, x, seen = carry
+        return k + 1, *block(0)(x, seen, (inputs[0] + k, inputs[1]))
+
+    return lax.while_loop(going, body, (np.int32(0), x, seen))[1:]
+
+
+def _scan(c, block, x, seen, inputs):
+    def body(carry, k):
+        return block(0)(*carry, (inputs[0] + k, inputs[1])), None
+
+    return lax.scan(body, (x, seen), jnp.arange(2))[0]
+
+
+def _scan_of_layers(c, block, x, seen, inputs):
+    return lax.scan(lambda seen, x: block(0)(x, seen, inputs)[::-1], seen, x)[::-1]
+
+
+def _stacked_layers(c, block, x, seen, inputs):
+    parts = list(x)
+    for k, part in enumerate(parts):
+        parts[k], seen = block(k)(part, seen, inputs)
+    return jnp.stack(parts), seen
+
+
+def _layer_put_back(c, block, x, seen, inputs):
+    k = c.index()
+    layer, seen = block(0)(x[k], seen, inputs)
+    return x.at[k].set(layer, mode=c.choice(MODES)), seen
+
+
+def _where(c, block, x, seen, inputs):
+    new, later = block(0)(x, seen, inputs)
+    return jnp.where(c.flags() ^ (inputs[0][0] > 0), new, x), c.choice([seen, seen, later])
+
+
+FORMS = [_while, _scan, _scan_of_layers, _stacked_layers, _layer_put_back, _where]
+FORMS += [branch.with_block, call.with_block]
+# Each pair either way, with `vmap` nowhere, around both or between the two.
+PAIRS = list(itertools.product(FORMS, FORMS, ["nowhere", "around", "between"]))
+
+
+def nesting(seed):
+    outer, inner, where = PAIRS[seed // NESTINGS % len(PAIRS)]
+
+    def around(form, body, place):
+        def run(x, seen, inputs):
+            return form(Choices(f"{seed}{place}", seen, *inputs), lambda _: body, x, seen, inputs)
+
+        return functools.partial(batched, run) if place == where else run
+
+    innermost = Generator(seed, [write] * 6 + [mask, read, mix, shift]).block(depth=0)
+    return around(outer, around(inner, innermost, "between"), "around")

@@ -1,6 +1,7 @@
 """Runs a jaxpr in NumPy, ten times quicker than XLA compiles it. Sweeps check it against XLA."""
 
 import numpy as np
+from helpers import moves
 from jax import lax
 from jax.extend.core import Literal
 
@@ -14,13 +15,21 @@ UFUNCS = {
     **{"le": np.less_equal, "and": np.bitwise_and, "or": np.bitwise_or, "not": np.invert},
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
     "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
-    "stop_gradient": lambda x: x,
-    "stateops_retype": lambda x: x,
+    **{"neg": np.negative, "abs": np.abs, "square": np.square, "is_finite": np.isfinite},
+    **{"xor": np.bitwise_xor, "shift_left": np.left_shift, "pow": np.power, "lt_to": np.less},
+    **dict.fromkeys(["stop_gradient", "stateops_retype", "copy", "name"], lambda x: x),
 }
+REDUCTIONS = {
+    **{"reduce_sum": np.add, "reduce_prod": np.multiply, "reduce_max": np.maximum},
+    **{"reduce_min": np.minimum, "reduce_or": np.bitwise_or, "reduce_and": np.bitwise_and},
+}
+CALLS = {"jit", "remat2", "custom_jvp_call", "custom_vjp_call", "closed_call", "eval_jaxpr"}
+CALLS |= {"stateops_unchecked"}
 
 
 def evaluate(jaxpr, *args):
-    consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+    consts, jaxpr = getattr(jaxpr, "consts", ()), compat.open_jaxpr(jaxpr)
+    consts = map(np.asarray, consts)
     env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
     def read(atoms):
@@ -46,13 +55,34 @@ def apply(eqn, *args):
         return (scan if name == "scan" else loop)(p, args)
     if name.startswith("scatter"):
         return scatter(UFUNCS.get(name.removeprefix("scatter-"), lambda _, new: new), p, *args)
+    if name in REDUCTIONS:
+        return REDUCTIONS[name].reduce(x, p["axes"])
+    if name in CALLS:
+        return evaluate(p.get("jaxpr") or p["call_jaxpr"], *args)
     match name:
         case "cond":
             return evaluate(p["branches"][x], *args[1:])
-        case "jit" | "remat2" | "custom_jvp_call" | "custom_vjp_call":
-            return evaluate(p.get("jaxpr") or p["call_jaxpr"], *args)
         case "optimization_barrier":
             return args
+        case "stateops_depends_on" | "stateops_guard" | "stateops_check":
+            return args[: len(eqn.outvars)] if eqn.primitive.multiple_results else x
+        case "platform_index":
+            return next(k for k, names in enumerate(p["platforms"]) if "cpu" in (names or ["cpu"]))
+        case "split":
+            return np.split(x, np.cumsum(p["sizes"])[:-1], p["axis"])
+        case "unstack":
+            return list(np.moveaxis(x, p["axis"], 0))
+        case "tile":
+            return np.tile(x, p["reps"])
+        case "rev":
+            return np.flip(x, p["dimensions"])
+        case "integer_pow":
+            return x ** p["y"]
+        case "pad":
+            padded = np.full(out.shape, args[1])
+            spans = zip(p["padding_config"], out.shape, strict=True)
+            padded[tuple(slice(low, n - high, gap + 1) for (low, high, gap), n in spans)] = x
+            return padded
         case "reshape" | "squeeze":
             return x.reshape(out.shape)
         case "broadcast_in_dim":
@@ -60,19 +90,18 @@ def apply(eqn, *args):
         case "iota":
             return spread(np.arange(out.shape[p["dimension"]]), [p["dimension"]], out.shape)
         case "slice":
-            return x[tuple(map(slice, p["start_indices"], p["limit_indices"]))]
+            strides = p["strides"] or [1] * x.ndim
+            return x[tuple(map(slice, p["start_indices"], p["limit_indices"], strides))]
         case "concatenate":
             return np.concatenate(args, p["dimension"])
         case "stack":
             return np.stack(args, p["axis"])
         case "transpose":
             return x.transpose(p["permutation"])
-        case "dot_general" if x.ndim == 1:
-            return np.dot(*args)
-        case "reduce_sum":
-            return x.sum(p["axes"])
-        case "div" if x.dtype == np.float32:
-            return x / args[1]
+        case "dot_general":
+            return product(p["dimension_numbers"], *args)
+        case "div":
+            return np.trunc(x / args[1]) if x.dtype.kind == "i" else x / args[1]
         case "bitcast_convert_type":
             return x.view(out.dtype)
         case "convert_element_type" if out.dtype.kind == "i" and x.dtype == np.float32:
@@ -89,13 +118,42 @@ def apply(eqn, *args):
         case "gather":
             return gather(p, out, *args)
         case "ragged_copy":
-            y, written = args[1].copy(), np.zeros(len(args[1]), int)
-            for n, read, at in zip(*args[2:], strict=True):
-                y[at : at + n] = x[read : read + n]
-                written[at : at + n] += 1
-            assert written.max() <= 1, "the kernel's segments must not overlap"
-            return [y]
+            return [ragged_copy(*args)]
+        case "ragged_take":
+            return ragged_take(out, *args)
     return eqn.primitive.bind(*args, **p)
+
+
+def product(numbers, x, y):
+    (contracted, batch), labels = numbers, [list(range(x.ndim)), list(range(10, 10 + y.ndim))]
+    for left, right in (*zip(*contracted, strict=True), *zip(*batch, strict=True)):
+        labels[1][right] = left
+    free = [k for k in (*labels[0], *labels[1]) if k not in (*contracted[0], *batch[0])]
+    return np.einsum(x.astype(float), labels[0], y.astype(float), labels[1], [*batch[0], *free])
+
+
+def copied_rows(source, destination, *segments):
+    for at in np.ndindex(segments[0].shape[:-1]):
+        rows = source.shape[len(at)], destination.shape[len(at)]
+        pairs = list(moves(rows, *(x[at] for x in segments)))
+        assert len({to for _, to in pairs}) == len(pairs), "the kernel's segments must not overlap"
+        own = [k % n for k, n in zip(at, source.shape, strict=False)]  # a source may be shared
+        yield from (((*own, read), (*at, to)) for read, to in pairs)
+
+
+def ragged_copy(source, destination, *segments):
+    result = destination.copy()
+    for read, to in copied_rows(source, destination, *segments):
+        result[to] = source[read].reshape(result[to].shape)
+    return result
+
+
+def ragged_take(source, cotangent, *segments):
+    taken, left = np.zeros(source.shape, source.dtype), cotangent.copy()
+    for read, to in copied_rows(source, cotangent, *segments):
+        taken[read] += cotangent[to].reshape(taken[read].shape)
+        left[to] = 0
+    return taken, left
 
 
 def spread(x, axes, shape):

@@ -38,6 +38,7 @@ _IDENTITIES = {
     *("stop_gradient", "copy", "name", "pvary", retype_p.name),
     *("stateops_depends_on", "stateops_guard", "stateops_check"),
 }
+_VIEWS = {"slice", "squeeze"}  # code often takes one layer of a stack several times
 _WIDE_DTYPES = {np.dtype(name) for name in NEED_X64}
 _OUTPUT = new_jaxpr_eqn([], [], load_p, {}, set())  # a graph's output node has no equation
 
@@ -187,10 +188,11 @@ class _Builder:
 
     def _sharing_key(self, eqn: JaxprEqn, operands: list[Value]) -> object:
         """What `eqn` computes, if it may be shared. Rules for many buffers repeat their indices."""
-        if not self.is_new or eqn.effects or eqn.primitive.name in BODIES:
-            return None
-        if any(getattr(var.aval, "size", 0) >= LARGE_BYTES // 16 for var in eqn.outvars):
-            return None
+        if eqn.primitive.name not in _VIEWS:
+            if not self.is_new or eqn.effects or eqn.primitive.name in BODIES:
+                return None
+            if any(getattr(var.aval, "size", 0) >= LARGE_BYTES // 16 for var in eqn.outvars):
+                return None
         return eqn.primitive, *operands, *eqn.params.items()
 
     def _add_node(self, eqn: JaxprEqn, operands: list[Value]) -> Node:

@@ -15,6 +15,9 @@ WINDOW_COST = 32
 MERGE_COST = 2
 # A pass before a loop and one after it pay if they save this many inside it.
 AMORTISED = 4
+# To skip a block in a ragged copy must cost far less than to copy it.
+LEAST_BLOCK_BYTES = 1 << 10
+LEAST_BLOCK_BYTES_WITHOUT_KERNEL = 16 << 10
 _LONG_LOOP = 64  # what a `while` is taken to be
 
 
@@ -38,3 +41,13 @@ def is_sparse(buffer: Value, count: int, sizes: Sequence[int]) -> bool:
 def iterations(loop: Node) -> int:
     """How often the body of `loop` is taken to run."""
     return loop.params.get("length", _LONG_LOOP)
+
+
+def is_amortised(saved: int, spent: int = 1) -> bool:
+    """Whether to spend this much before a loop, and again after it, to save that much inside."""
+    return saved >= AMORTISED * spent
+
+
+def is_a_block(nbytes: int, has_kernel: bool) -> bool:
+    """Whether this many bytes are worth a segment of their own in a ragged copy."""
+    return nbytes >= (LEAST_BLOCK_BYTES if has_kernel else LEAST_BLOCK_BYTES_WITHOUT_KERNEL)

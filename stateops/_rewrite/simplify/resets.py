@@ -18,7 +18,7 @@ from stateops._rewrite.ir.control import Carry, input_position
 from stateops._rewrite.ir.from_jaxpr import emit
 from stateops._rewrite.ir.graph import Node, Value
 from stateops._rewrite.ir.lanes import is_chosen
-from stateops._rewrite.ir.thresholds import is_large, is_minor
+from stateops._rewrite.ir.thresholds import is_a_block, is_large, is_minor
 from stateops._rewrite.ir.values import varies, views
 from stateops._rewrite.ir.versions import (
     NESTED_SELECTS,
@@ -32,10 +32,6 @@ from stateops._rewrite.ir.versions import (
 from stateops._rewrite.ir.windows import Windows
 from stateops._rewrite.ir.writes import WRITES, ScatterWrite, SliceWrite
 from stateops._rewrite.rule import Context, Rewrite, Stage, rule
-
-# To skip a block must cost far less than to copy it. Without the kernel it takes an iteration.
-LEAST_BLOCK_BYTES = 1 << 10
-LEAST_BLOCK_BYTES_IN_A_LOOP = 16 << 10
 
 
 @rule(["select_n"], Stage.SIMPLIFY, done="a reset touches only what is done")
@@ -90,10 +86,9 @@ def _is_given_up(buffer: Value, select: Node) -> bool:
 def _rank_of_blocks(which: Value, fresh: Value, target: Target) -> int | None:
     """The fewest leading axes that count blocks, such that few different blocks make up `fresh`."""
     has_kernel = not (library.load() or target.exported or target.partitioned)
-    least = LEAST_BLOCK_BYTES if has_kernel else LEAST_BLOCK_BYTES_IN_A_LOOP
     shape, along = fresh.shape, varies(fresh)
     for rank in range(1 + max(varies(which), default=0), len(shape)):
-        if math.prod(shape[rank:]) * fresh.dtype.itemsize < least:
+        if not is_a_block(math.prod(shape[rank:]) * fresh.dtype.itemsize, has_kernel):
             return None
         different = math.prod(n for axis, n in enumerate(shape[:rank]) if axis in along)
         if is_buffer(fresh) or is_minor(2 * different, math.prod(shape[:rank])):

@@ -4,7 +4,7 @@ XLA's CPU back end copies an operand of a matrix product unless it is a whole ar
 come first, and moves nothing out of a loop. Its other back ends choose a layout for a carry
 themselves, so these rules are only for a CPU. They move values, and sum the same products.
 
-`views` works out how an operand lies in its buffer. `groups` drops repeated heads, `carries` keeps
-a carry in the order that is read, `stacks` carries the layers of a stack apart, and `invariants`
-prepares a constant operand before its loop.
+`views` works out how an operand lies in its buffer. `products` reads it from there, `carries`
+keeps a carry in the order that is read, `stacks` carries the layers of a stack apart, and
+`invariants` prepares a constant operand before its loop.
 """

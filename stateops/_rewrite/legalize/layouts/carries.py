@@ -15,7 +15,7 @@ from stateops._rewrite.ir.layers import SLICES, Layer
 from stateops._rewrite.ir.readers import Reader, readers_in
 from stateops._rewrite.ir.reads import READS, Read, reads_little
 from stateops._rewrite.ir.relocate import relocate, require_relocatable
-from stateops._rewrite.ir.thresholds import AMORTISED, is_large
+from stateops._rewrite.ir.thresholds import is_amortised, is_large
 from stateops._rewrite.ir.values import unreshaped
 from stateops._rewrite.ir.versions import is_buffer, step_to
 from stateops._rewrite.ir.windows import reshaped_sizes
@@ -39,11 +39,11 @@ def arrange_carry(result: Value, context: Context) -> Rewrite | None:
     ]
     operands = [(operand, runs) for operand, runs in found if operand]
     read = sum(runs * operand.value.size for operand, runs in operands)
-    if read >= AMORTISED * result.size and (axis := layer_axis(loop)) is not None:
+    if is_amortised(read, result.size) and (axis := layer_axis(loop)) is not None:
         require_relocatable([loop], result.shape, carry.initial)
         return Rewrite(carry.initial, lambda: unstack(loop, axis))
     copied = sum(runs * x.value.size for x, runs in operands if not x.is_in_order)
-    if copied < AMORTISED * result.size:
+    if not is_amortised(copied, result.size):
         return None
     form, *others = {Reordered.for_operand(operand, result.size) for operand, _ in operands}
     if others or len(operands) < len(found):

@@ -11,7 +11,7 @@ from stateops._rewrite.ir.control import captured_from
 from stateops._rewrite.ir.from_jaxpr import clone, emit
 from stateops._rewrite.ir.graph import LOOPS, Graph, Missed, Node, Value
 from stateops._rewrite.ir.layers import SLICES
-from stateops._rewrite.ir.thresholds import AMORTISED, is_large, iterations
+from stateops._rewrite.ir.thresholds import is_amortised, is_large, iterations
 from stateops._rewrite.legalize.layouts.views import Operand, Reordered
 from stateops._rewrite.rule import Context, Rewrite, Stage, rule
 
@@ -80,7 +80,7 @@ def _before_its_loops(value: Value) -> tuple[Value, Node | None]:
         (parent := value.graph.parent) and parent.name in LOOPS and (outer := captured_from(value))
     ):
         value, loop, runs = outer, parent, runs * iterations(parent)
-    return value, loop if runs >= AMORTISED else None
+    return value, loop if is_amortised(runs) else None
 
 
 def _details(view: Value) -> object:

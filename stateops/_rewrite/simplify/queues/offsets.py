@@ -17,7 +17,7 @@ from stateops._rewrite.ir.from_jaxpr import emit, emit_all
 from stateops._rewrite.ir.graph import LOOPS, Missed, Node, Value
 from stateops._rewrite.ir.layers import Layer
 from stateops._rewrite.ir.readers import branch_origins, readers_in
-from stateops._rewrite.ir.thresholds import AMORTISED, iterations
+from stateops._rewrite.ir.thresholds import is_amortised, iterations
 from stateops._rewrite.ir.values import views
 from stateops._rewrite.ir.versions import (
     NESTED_SELECTS,
@@ -42,7 +42,7 @@ def _shifted_from(value: Value) -> Value | None:
 def carry_offset(result: Value, context: Context) -> Rewrite | None:
     """Matches a carry that each iteration shifts, and of which it reads only a few rows."""
     carry = Carry.of(result)
-    if carry is None or iterations(carry.loop) < AMORTISED:
+    if carry is None or not is_amortised(iterations(carry.loop)):
         return None
     loop = step_to(result, Reach(NESTED_SELECTS, resets=True, earlier=_shifted_from))
     steps = all_steps([loop]) if loop else []

@@ -1,10 +1,12 @@
-"""Heads that are repeated for a product, as in grouped-query attention, are read once instead.
+"""A product reads its buffer as that lies, and not a view that XLA would have to make.
 
-The repeats along a batch axis of one operand become a free axis of the other.
+Where heads are repeated for it, as in grouped-query attention, the repeats along a batch axis of
+one operand become a free axis of the other.
 """
 
 import dataclasses
 import itertools
+from collections.abc import Iterator
 
 from jax import Array, lax
 
@@ -19,23 +21,39 @@ from stateops._rewrite.rule import Context, Rewrite, Stage, rule
 @rule(["dot_general"], Stage.ARRANGE, done="repeated heads are read once")
 def group_heads(result: Value, context: Context) -> Rewrite | None:
     """Matches a product with a large operand that only repeats a buffer along a batch axis."""
-    dot = result.node
-    if dot is None or context.target.platform != "cpu":
-        return None
-    for side in (0, 1):
-        if not is_large(dot.operands[side]):
-            continue
-        operand, chain = Operand.traced_back(dot, side, stop_at=SLICES)
+    for operand, chain in _views(result, context):
         _, contracted, free = operand.axes
-        if not operand.has_repeats or dot.operands[1 - side].size > chain[0].size:
-            continue
-        if all(x.stride for k in (*contracted, *free) for x in operand.layout[k]):
-            break
-    else:
-        return None
-    return Rewrite(
-        chain[0], lambda: result.graph.replace(result, emit(dot, lambda: _grouped(operand, chain)))
-    )
+        other = operand.dot.operands[1 - operand.side]
+        is_along_batch = all(x.stride for k in (*contracted, *free) for x in operand.layout[k])
+        if operand.has_repeats and is_along_batch and other.size <= chain[0].size:
+            return _read_directly(operand, chain)
+    return None
+
+
+@rule(["dot_general"], Stage.ARRANGE, done=None)
+def drop_transpose(result: Value, context: Context) -> Rewrite | None:
+    """Matches a product of a view that only undoes another rule's rearrangement."""
+    for operand, chain in _views(result, context):
+        nodes = [x.node for x in chain[1:] if x.node]
+        is_undone = any(node.name == "transpose" and node.is_new for node in nodes)
+        if is_undone and operand.is_in_order and not operand.has_repeats:
+            return _read_directly(operand, chain)
+    return None
+
+
+def _views(result: Value, context: Context) -> Iterator[tuple[Operand, list[Value]]]:
+    dot = result.node
+    for side in (0, 1):
+        if dot and context.target.platform == "cpu" and is_large(dot.operands[side]):
+            yield Operand.traced_back(dot, side, stop_at=SLICES)
+
+
+def _read_directly(operand: Operand, chain: list[Value]) -> Rewrite:
+    def apply() -> None:
+        dot = operand.dot
+        dot.graph.replace(dot.results[0], emit(dot, lambda: _product(operand, chain)))
+
+    return Rewrite(chain[0], apply)
 
 
 @dataclasses.dataclass(eq=False)
@@ -46,7 +64,7 @@ class _Axis:
     stride: int = 0
 
 
-def _grouped(operand: Operand, chain: list[Value]) -> Array:
+def _product(operand: Operand, chain: list[Value]) -> Array:
     dot, side = operand.dot, operand.side
     value = dot.operands[1 - side]
     other = Operand(dot, 1 - side, layout_of(value.shape))
