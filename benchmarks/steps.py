@@ -49,6 +49,7 @@ def call() -> Iterator[Row]:
 
 def store() -> Iterator[Row]:
     step = so.jit(_step)
+    first = so.jit(lambda state: (state, state["leaf0"].sum()))
     for count in (1, 100):
         state = {f"leaf{i}": jnp.zeros(16) for i in range(count)}
         kept = so.Store(state)
@@ -59,7 +60,8 @@ def store() -> Iterator[Row]:
         for number in range(600):
             for name, run in list(runs.items())[:: (-1) ** number]:
                 rounds[name].append(timeit.timeit(run, number=20) / 20)
-                jax.block_until_ready((kept.state, plain.state))
+                plain.state, total = first(plain.state)
+                jax.block_until_ready((kept.run(first), total))
         np.testing.assert_array_equal(*map(jax.tree.leaves, (kept.state, plain.state)))
         extra = np.median(np.subtract(rounds["Store"], rounds["step"])) * 1e6
         detail = show({name: np.median(times) for name, times in rounds.items()})

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Hashable
+from types import ModuleType
 
 import jax
 import numpy as np
@@ -29,7 +30,9 @@ def is_static(leaf: object) -> bool:
     """Whether `leaf` is neither an array nor a number."""
     if isinstance(leaf, _TRACEABLE):
         return False
-    return isinstance(leaf, type) or not (hasattr(leaf, "dtype") and hasattr(leaf, "shape"))
+    if isinstance(leaf, type | ModuleType):
+        return True
+    return not (hasattr(leaf, "dtype") and hasattr(leaf, "shape"))
 
 
 def which_are_static(tree: PyTree) -> list[bool]:

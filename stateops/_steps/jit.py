@@ -12,6 +12,7 @@ from stateops._steps import stages
 from stateops._steps.arguments import Args, Kwargs, read_positions
 from stateops._steps.executor import Executor
 from stateops._steps.interrupts import reraise_signal_errors
+from stateops._steps.loans import open_loans, without_lent_arrays
 from stateops._steps.protocol import Call, run_recoverably
 
 Params = ParamSpec("Params")
@@ -73,12 +74,21 @@ class Step(Stepping, Generic[Params, Result]):
     def __call__(self, /, *args: Params.args, **kwargs: Params.kwargs) -> Result:
         """Runs the step, and consumes its state."""
         executor, earlier = self._executor, sys.exception()
+        call: tuple[Args, Kwargs] = args, kwargs
         try:
-            outcome = executor.run_cached(args, kwargs) or run_recoverably(executor, args, kwargs)
+            if open_loans:
+                call = self._sparing_stores(*call)
+            outcome = executor.run_cached(*call) or run_recoverably(executor, *call)
         except Exception as error:
             reraise_signal_errors(error, earlier)
             raise
         return outcome.result()
+
+    def _sparing_stores(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """The arguments, such that `step(store.state)` doesn't consume the store's own arrays."""
+        arguments = self._executor.arguments
+        states, args, kwargs = arguments.split(args, kwargs)
+        return arguments.join(without_lent_arrays(states), args), kwargs
 
 
 class _Decorator(Protocol):

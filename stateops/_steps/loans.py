@@ -1,10 +1,14 @@
 """What `Store.state` returns: the store's arrays in new containers, which nobody may edit."""
 
+import functools
+import weakref
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from stateops._core.arrays import is_deleted, is_key
+from stateops._core.ownership import fresh
 from stateops._core.tracing import detached
 from stateops._core.types import PyTree
 from stateops._steps.account import boxes, nnx_objects
@@ -15,6 +19,9 @@ _FIX = (
     "To change the store, use store.update, as in store.update(lambda model: model.eval()). For a "
     "copy of your own to change, use store.snapshot()."
 )
+
+# The loans whose arrays a store still owns, by their ids. Threads need no lock for a dict.
+open_loans: dict[int, "weakref.ref[Loan]"] = {}
 
 
 class Loan:
@@ -27,6 +34,8 @@ class Loan:
     def __init__(self, state: PyTree) -> None:
         self.view = new_containers(state)
         self._survey = Survey({_NAME: self.view})
+        self.array_ids = frozenset(map(id, self._survey.arrays.values()))
+        open_loans[id(self)] = weakref.ref(self, functools.partial(open_loans.pop, id(self)))
         for path, x in self._survey.objects.items():
             nnx_objects.forbid_writes(x, f"{path} is read-only. {_FIX}", self)
 
@@ -44,6 +53,18 @@ class Loan:
         if not paths:
             return None
         return ValueError(f"{paths[0]} was edited, which has not changed the store. {_FIX}")
+
+
+def without_lent_arrays(state: PyTree) -> PyTree:
+    """`state` with a copy of each array that a store has lent, so that a step may consume it."""
+    loans = [loan for reference in open_loans.copy().values() if (loan := reference())]
+    ids = set(map(id, jax.tree.leaves(state)))
+    lent = {i for loan in loans for i in ids & loan.array_ids}
+    if not lent:
+        return state
+    return boxes.map_arrays(
+        lambda _, x: fresh(x) if id(x) in lent and not is_deleted(x) else x, state, "state"
+    )
 
 
 def new_containers(state: PyTree) -> PyTree:

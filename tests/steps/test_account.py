@@ -58,6 +58,14 @@ def test_what_cannot_change_is_static_and_equal_values_compile_once(compiles):
     assert compiles.count("jit(takes_statics)") == 1
 
 
+def test_a_linen_module_may_hold_a_list_and_a_change_to_it_is_seen():
+    step = so.jit(lambda n, model, library: (n, model.apply({}, library.array(-2.0))))
+    model = nn.Sequential([jnp.abs])
+    assert step(0, model, jnp)[1] == 2
+    model.layers.append(jnp.square)
+    assert step(0, model, jnp)[1] == 4
+
+
 def test_frozen_values_that_python_calls_equal_are_told_apart():
     step = so.jit(lambda n, config: (n, jnp.asarray(config.value)))
     results = [step(0, Frozen(x))[1] for x in (1, 1.0, True)]

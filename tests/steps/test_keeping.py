@@ -60,6 +60,18 @@ def test_what_is_kept_of_a_store_stays_valid_and_nothing_else_is_copied(no_colle
         assert pointers(store.state["n"]) == where
 
 
+def test_a_step_that_is_called_on_what_a_store_has_lent_leaves_the_store_whole():
+    store, double = so.Store(new_state()), so.jit(lambda w: 2 * w)
+    store.run(step)
+    tried, _ = step(store.state, 5.0)
+    assert tried["w"][0] == 6 and double(store.state["w"])[0] == 2
+    own = tried["w"]
+    step(tried)
+    assert own.is_deleted()  # it is the caller's, and is donated as ever
+    store.run(step)
+    assert store.state["w"][0] == 2
+
+
 def test_looking_at_a_store_costs_no_copy(no_collector):
     store = so.Store(new_state())
     where = addresses(store.state)

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import sys
 import types
 from collections.abc import Hashable
 
@@ -14,6 +15,7 @@ from stateops._core.trees import NUMBERS
 
 _PLACES = (jax.Device, Mesh, AbstractMesh, PartitionSpec, Sharding)
 _BY_VALUE = (str, bytes, types.NoneType, enum.Enum, *_PLACES)
+_BY_IDENTITY = (type, types.ModuleType, jax.Array)
 
 
 class Changeable(Exception):
@@ -49,7 +51,7 @@ def fingerprint(value: object, path: str = "") -> object:
         return kind, value
     if isinstance(value, (*NUMBERS, np.generic)):
         return kind, repr(value)  # tells -0.0 from 0.0, and matches NaN
-    if kind in (types.FunctionType, object) or isinstance(value, type | jax.Array):
+    if kind in (types.FunctionType, object) or isinstance(value, _BY_IDENTITY):
         return id(value)
     parts = _parts(value)
     if parts is not None:
@@ -78,8 +80,20 @@ def _parts(value: object) -> dict[str, object] | None:
         keywords = {f".keywords[{name!r}]": item for name, item in value.keywords.items()}
         return {".func": value.func, ".args": value.args} | keywords
     if dataclasses.is_dataclass(value) and _guards_attributes(value):  # as linen modules do too
-        return {f".{x.name}": getattr(value, x.name, None) for x in dataclasses.fields(value)}
+        fields = {f".{x.name}": getattr(value, x.name, None) for x in dataclasses.fields(value)}
+        if isinstance(value, getattr(sys.modules.get("flax.linen"), "Module", ())):
+            return {key: _frozen(x) for key, x in fields.items()}
+        return fields
     return None
+
+
+def _frozen(field: object) -> object:
+    """What a linen module's field holds now. Linen freezes a list or a dict before it uses one."""
+    if isinstance(field, dict):
+        return dict, *((key, _frozen(item)) for key, item in field.items())
+    if type(field) in (list, tuple):
+        return tuple(map(_frozen, field))  # type: ignore[call-overload]
+    return field
 
 
 def _is_a_value(value: object) -> bool:
