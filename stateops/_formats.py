@@ -15,6 +15,7 @@ from stateops._buffers.kv_cache import KVCache
 from stateops._buffers.paged_cache import PagedKVCache
 from stateops._buffers.quantized import Quantized
 from stateops._buffers.ring import RingBuffer
+from stateops._core import pickling
 from stateops._dispatch.registry import Choice
 from stateops._display.drawing import Drawing
 from stateops._explain.findings import Leaf, Temporary
@@ -54,10 +55,12 @@ def register_formats() -> None:
             serialize_auxdata=lambda fields: json.dumps(fields).encode(),
             deserialize_auxdata=_static_fields,
         )
+    new = vars(sys.modules["stateops"])["_new_instance"] = pickling.new_instance
+    new.__module__, new.__qualname__ = "stateops", "_new_instance"
     for path, result in _PICKLE_PATHS.items():
         *parents, name = path.split(".")
         setattr(functools.reduce(getattr, parents, sys.modules["stateops"]), name, result)
-        result.__module__, result.__qualname__ = "stateops", path
+        pickling.pickle_as(f"stateops:{path}", result)
     for name, classes in _FORMAT_1_MODULES.items():
         module = sys.modules[f"stateops.{name}"] = ModuleType(f"stateops.{name}")
         vars(module).update({cls.__name__: cls for cls in classes})

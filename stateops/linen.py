@@ -10,6 +10,7 @@ from flax.core import FrozenDict
 from flax.core.scope import CollectionFilter, in_filter
 
 from stateops._buffers.cache import Cache
+from stateops._core.pickling import pickle_as
 from stateops._core.types import PyTree, Tree
 from stateops._flax.caches import map_cache
 from stateops._flax.linen_buffer import buffer
@@ -18,7 +19,7 @@ from stateops._steps.jit import Step, jit
 
 __all__ = ["CachedAttention", "as_step", "buffer", "map_caches"]
 
-CachedAttention.__module__ = __name__  # for pickles
+pickle_as("stateops.linen:CachedAttention", CachedAttention)
 
 
 def map_caches(fun: Callable[[Any], Any], variables: Tree) -> Tree:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, overload
 
 from stateops._buffers.cache import Cache
+from stateops._core.pickling import pickle_as
 from stateops._core.types import PyTree
 from stateops._flax.caches import map_cache
 from stateops._flax.import_nnx import nnx
@@ -13,7 +14,7 @@ from stateops._flax.nnx_layer import CachedAttention
 
 __all__ = ["CachedAttention", "as_step", "update_caches"]
 
-CachedAttention.__module__ = __name__  # for pickles
+pickle_as("stateops.nnx:CachedAttention", CachedAttention)
 
 
 def update_caches(fun: Callable[[Any], Any], module: PyTree) -> None:

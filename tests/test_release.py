@@ -1,6 +1,7 @@
 """Programs and pickles written for a released version keep working."""
 
 import ast
+import importlib
 import inspect
 import json
 import pickle
@@ -88,5 +89,16 @@ def test_new_pickles_name_public_paths():
     results = format1.results()
     data = pickle.dumps([(format1.state(), format2.state()), results])
     strings = {x for _, x, _ in pickletools.genops(data) if isinstance(x, str)}
-    assert {x for x in strings if x.startswith("stateops")} == {"stateops"}
+    assert {x.partition(":")[0] for x in strings if x.startswith("stateops")} == {"stateops"}
     assert pickle.loads(data)[1] == results
+
+
+@pytest.mark.parametrize(
+    "module", ["stateops", "stateops.linen", pytest.param("stateops.nnx", marks=needs_nnx)]
+)
+def test_the_source_of_every_public_class_can_be_shown(module):
+    module = importlib.import_module(module)
+    classes = [x for name in module.__all__ if isinstance(x := getattr(module, name), type)]
+    assert classes
+    for cls in classes:
+        assert f"class {cls.__name__}" in inspect.getsource(cls)

@@ -1,7 +1,7 @@
 """Other libraries' programs, each called as its own documentation does, with random weights.
 
-A driver takes `transform`, which is `stateops.in_place` or does nothing, and returns a function that
-runs the program once. It imports its library itself, so that one may be run without the others.
+A driver takes `transform`, which is `stateops.in_place` or does nothing, and returns a function
+that runs the program once. It imports its library itself, so one can run without the others.
 """
 
 from programs import games, generation, numerics, optimisers, replay, samplers

@@ -77,7 +77,7 @@ class Summary:
         about = html.escape("; ".join(filter(None, (facts, self._totals()))))
         return (
             f'<div class="{VERBATIM}"><div><b>{html.escape(self.name)}</b> {about}</div>'
-            f"{_table(leaves, len(self.leaves))}"
+            f"{_table(leaves, len(leaves))}{_folded(self.leaves[_IN_A_TABLE:])}"
             f"{_table(list(map(_bar, self.gauges[:_IN_A_TABLE])), len(self.gauges))}</div>"
         )
 
@@ -188,16 +188,25 @@ def _bar(gauge: Gauge) -> list[str]:
     width = max(2, 240 * gauge.held // max(gauge.capacity, 1)) if gauge.held else 0
     held = f'<div style="height:10px;width:{width}px;background:{RED if gauge.dropped else BLUE}">'
     bar = f'<div style="width:240px;background:{GREY}40">{held}</div></div>'
-    return [
+    cells = [
         _cell(gauge.name),
         _cell("", "vertical-align:middle", bar),
         _cell(f"{gauge.held:,} of {gauge.capacity:,}"),
         _cell(f"{gauge.dropped:,} dropped" if gauge.dropped else "", f"color:{RED}"),
-        *(
-            [_cell(f"pages {', '.join(_first(list(gauge.pages), _IN_A_TABLE))}")]
-            * bool(gauge.pages)
-        ),
     ]
+    if gauge.pages:
+        cells.append(_cell(f"pages {', '.join(_first(list(gauge.pages), _IN_A_TABLE))}"))
+    return cells
+
+
+def _folded(leaves: Sequence[tuple[str, object]]) -> str:
+    """Leaves that open on a click. They are plain text, a sixth of the size of a table's markup."""
+    if not leaves:
+        return ""
+    rows = [(path, _type(x), _bytes(x), _where(x)) for path, x in leaves]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    text = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return f"<details><summary>{len(rows):,} more</summary><pre>{html.escape(text)}</pre></details>"
 
 
 def _table(rows: list[list[str]], count: int) -> str:

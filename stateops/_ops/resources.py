@@ -153,9 +153,6 @@ class Resources(Displayed, Mapping[int | str, PyTree]):
         ]
         return Summary("Resources", leaves)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.tree_unflatten, (None, (self._numbered, self._named))
-
     def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, Any]], None]:
         return [(GetAttrKey("numbered"), self._numbered), (GetAttrKey("named"), self._named)], None
 

@@ -108,7 +108,15 @@ def test_only_a_few_counts_reach_the_host_and_the_view_is_short(monkeypatch):
         assert len(repr(x)) < 200 and len(table(x)) < 30
     assert set(fetched) == {1, 99}
     assert "... 993 more" in repr(many)
-    assert table(many)[-1] == ["... 975 more"]
+
+
+def test_a_notebook_reaches_every_leaf_of_a_store_as_text():
+    store = so.Store({f"<b>{i:03}": jnp.zeros(i % 2 + 1) for i in range(100)})
+    shown = ElementTree.fromstring(store._repr_html_())
+    lines = shown.find(".//details/pre").text.splitlines()
+    assert shown.find(".//summary").text == "76 more"
+    assert [row[0] for row in table(store)] + [x.split()[0] for x in lines] == list(store.state)
+    assert lines[-1].split() == ["<b>099", "float32[2]", "8", "B", "on", "cpu:0"]
 
 
 def test_showing_a_buffer_does_not_stop_its_donation():

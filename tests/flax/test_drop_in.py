@@ -171,13 +171,15 @@ def test_an_nnx_layer_without_the_newer_attributes_still_runs():
     import stateops.nnx
 
     layer = stateops.nnx.CachedAttention(2, 8, rngs=nnx.Rngs(0))
+    stored = pickle.dumps(layer)
+    assert b"stateops._flax.nnx_layer" not in stored
+    assert_close(pickle.loads(stored)(X), layer(X))
     expected, format_1 = (
         layer(X),
         ("query", "key", "value", "out", "rotary", "decode", "capacity", "kv"),
     )
     for name in [x for x in vars(layer) if not x.startswith("_") and x not in format_1]:
         delattr(layer, name)
-    assert b"stateops.nnx" in pickle.dumps(type(layer))
     assert_close(layer(X), expected)
 
 
