@@ -1,19 +1,24 @@
 """Other libraries' whole programs give the same results under `in_place`."""
 
+import runpy
+import subprocess
+import sys
+
 import numpy as np
 import pytest
-from programs import DRIVERS
-from programs.driver import TOLERANCE, difference, unchanged
+from helpers import ROOT
 
-import stateops as so
+# By its path, since the rewriter's tests have a module called `programs` too.
+difference = runpy.run_path(str(ROOT / "benchmarks/programs/driver.py"))["difference"]
 
 
 @pytest.mark.third_party
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the libraries' own
 @pytest.mark.parametrize("name", ["blackjax", "mctx", "optax", "diffrax"])
-def test_the_results_are_equal(name):
-    expected, actual = DRIVERS[name](unchanged)(), DRIVERS[name](so.in_place)()
-    assert difference(actual, expected) <= TOLERANCE
+def test_the_results_are_equal_and_no_rewrite_fails(name):
+    script = ROOT / "benchmarks/real_programs.py"
+    command = [sys.executable, "-W", "error::RuntimeWarning", script, "--seconds", "0"]
+    row = subprocess.check_output([*command, "--only", name], text=True).splitlines()[-1]
+    assert row.split("|")[-2].split()[0] in ("equal", "within")
 
 
 @pytest.mark.parametrize(
