@@ -241,7 +241,7 @@ def third_party_compile(names: tuple[str, ...] = ("",)) -> Iterator[Row]:
             lower().compile()
             times[name] = min(times[name], time.process_time() - start)
         ratio = times["in place"] / times["as it is"]
-        yield Row(f"{case.name}: to compile, in place / as it is", ratio, 1.3, detail=show(times))
+        yield Row(f"{case.name}: to compile, in place / as it is", ratio, 1.15, detail=show(times))
 
 
 if __name__ == "__main__":  # these need the third-party suite's libraries, so `run.py` omits them

@@ -14,6 +14,7 @@ import jax
 import layers
 import paged
 import rewrites
+import scaling
 import sharded
 import steps
 import updates
@@ -52,6 +53,8 @@ SUITES = {
     "in_place_decode": rewrites.decode,
     "in_place_replay": rewrites.replay,
     "in_place_gradients": rewrites.gradients,
+    "in_place_growth": scaling.growth,
+    "in_place_compile": scaling.compilation,
 }
 
 

@@ -16,7 +16,6 @@ from jax import lax
 
 SHAPES = [(16, 4), (3, 16, 2), (3, 16, 2), (2, 2, 16), (2, 16), (16, 1, 3), (2, 16, 2, 2)]
 DTYPES = ["float32"] * 5 + ["int32", "int16", "bfloat16", "float16", "float8_e5m2"]
-NESTINGS = 4
 HOSTILE = [-1, -2, -16, -17, 3, 15, 16, 17, 255, 2**31 - 1, -(2**31)]
 
 
@@ -24,7 +23,10 @@ def arguments(seed, trial=0):
     """A buffer for `program(seed)`, indices, and numbers. Odd trials have NaN and infinity."""
     rng, kind = np.random.default_rng([seed, trial]), random.Random(seed)
     shape, dtype = kind.choice(SHAPES), jnp.dtype(kind.choice(DTYPES))
-    shape = shape if seed % NESTINGS else (2, 2, 2, 16)
+    if seed % 4 == 0:
+        shape = 2, 2, 2, 16
+    elif seed % 4 == 1:
+        dtype = np.float32
     x, data = (rng.integers(-4, 5, size).astype(np.float32) for size in (shape, 200))
     if trial % 2:
         for array in (data, x) if jnp.issubdtype(dtype, jnp.floating) else (data,):
@@ -34,8 +36,14 @@ def arguments(seed, trial=0):
 
 
 def program(seed):
-    """One seed in `NESTINGS` nests two forms of control flow, and so takes each pair in turn."""
-    body = Generator(seed).block(depth=3) if seed % NESTINGS else nesting(seed)
+    """Seeds take turns: a pair of nested forms, one of the longer statements, and any two."""
+    generator = Generator(seed)
+    if seed % 4 == 0:
+        body = nesting(seed)
+    elif seed % 4 == 1:
+        body = generator.rng.choice(LONG)(generator, depth=1)
+    else:
+        body = generator.block(depth=3)
     return lambda x, indices, data: body(x, jnp.float32(0), (indices, data))
 
 
@@ -417,6 +425,7 @@ SIMPLE = [write] * 10 + [read, read, mask, mask, sparse, sparse, optimiser, opti
 SIMPLE += [cast, shift, reset, product, reread, mix]
 NESTED = [read_old, select, select, layers, layers, layers] * 3 + [branch, loop, call] * 2
 NESTED += [gradient, gradient, queue, queue, decode, decode, stack]
+LONG = [gradient, optimiser] * 4 + [queue, queue, decode, decode, stack, reread, reset]
 
 
 class Generator:
@@ -488,7 +497,7 @@ PAIRS = list(itertools.product(FORMS, FORMS, ["nowhere", "around", "between"]))
 
 
 def nesting(seed):
-    outer, inner, where = PAIRS[seed // NESTINGS % len(PAIRS)]
+    outer, inner, where = PAIRS[seed // 4 % len(PAIRS)]
 
     def around(form, body, place):
         def run(x, seen, inputs):

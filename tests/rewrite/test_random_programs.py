@@ -1,23 +1,33 @@
 """Random programs give the same results once rewritten. `sweep.py` runs any number of them."""
 
+import programs
 import pytest
-from sweep import sweep
+from sweep import check, sweep, watched
 
-RULES = {
-    *("order_reads", "mask_writes", "write_rows", "update_rows"),
-    *("carry_layers", "put_back", "restack", "cast_rows", "use_kernel"),
-}
+from stateops._rewrite.driver import all_stages
+
+RULES = [rule for stage in all_stages() for rule in stage]
 
 
 def test_a_few_through_xla():
-    assert sweep(range(6), compiled=True)["rewritten"]
+    assert sweep(range(8), compiled=True)["rewritten"]
 
 
 def test_more_in_numpy():
-    assert sweep(range(100, 130), compiled=False)["rewritten"]
+    assert sweep(range(100, 140), compiled=False)["rewritten"]
 
 
 @pytest.mark.slow
-def test_every_rewrite_is_reached():
-    made = sweep(range(200, 260), compiled=True) + sweep(range(1000, 1400), compiled=False)
-    assert set(made) >= RULES
+def test_every_rule_and_every_pair_of_forms_is_reached():
+    made = sweep(range(200, 260), compiled=True)
+    made += sweep(range(1000, 1000 + 4 * len(programs.PAIRS)), compiled=False)
+    assert {rule.name for rule in RULES} <= set(made)
+
+
+@pytest.mark.slow
+def test_each_rule_is_right_alone():
+    made = set()
+    for seed in range(2000, 2060):
+        for rule in RULES:
+            made |= check(seed, stages=[[watched(rule)]])
+    assert len(made) > len(RULES) // 2

@@ -252,6 +252,9 @@ def _unchanged(eqn: JaxprEqn, operands: list[Value]) -> list[Value] | None:
     name = eqn.primitive.name
     if name in _IDENTITIES:
         return operands[: len(eqn.outvars)]
+    if name == "reshard":  # JAX adds one that does nothing, for an array that had no mesh
+        before, after = (x.aval.sharding.spec for x in (*eqn.invars, *eqn.outvars))  # type: ignore[attr-defined]
+        return operands if before == after else None
     if name not in ("select_n", "convert_element_type", "reshape", "broadcast_in_dim"):
         return None
     result = eqn.outvars[0].aval

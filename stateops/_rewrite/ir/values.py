@@ -26,6 +26,7 @@ ELEMENTWISE = {
     *("and", "or", "xor", "not", "shift_left", "shift_right_logical", "shift_right_arithmetic"),
     *("population_count", "clz", "nextafter", "real", "imag", "complex", "conj", "le_to", "lt_to"),
 }
+PLACEMENTS = {"reshard", "sharding_constraint"}  # they keep every value
 DEPTH = 8  # how far expressions are followed, since they may share operands
 
 # For each axis of a value, the axis of the buffer that it runs along, or `None` if its size is 1.
@@ -119,6 +120,8 @@ def known(value: Value, depth: int = DEPTH) -> np.ndarray | None:
     if value.constant is not None:
         return np.asarray(value.constant, value.dtype).reshape(()) if value.size == 1 else None
     node = value.node
+    if node and node.name in PLACEMENTS:
+        return known(node.operands[0], depth)
     if not node or not depth or node.name not in ELEMENTWISE:
         return None
     args = []

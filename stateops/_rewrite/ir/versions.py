@@ -6,7 +6,7 @@ from typing import NamedTuple
 from stateops._rewrite.ir.control import Carry, branch_outputs, captured_from
 from stateops._rewrite.ir.graph import Node, Value
 from stateops._rewrite.ir.layers import SLICES
-from stateops._rewrite.ir.values import reshaped_from, unreshaped
+from stateops._rewrite.ir.values import reshaped_from, unreshaped, views
 from stateops._rewrite.ir.writes import WRITES, Write
 
 NESTED_SELECTS = 8  # each level of `vmap` of `cond` or `while_loop` adds one
@@ -169,6 +169,14 @@ def is_stored(value: Value) -> bool:
         if len(values) > _MOST_PASSED:
             return True
     return False
+
+
+def is_handed_on(value: Value) -> bool:
+    """Whether `value` goes straight on as a buffer, so that XLA couldn't fuse it into its user."""
+    return any(
+        is_returned(view) or any(x.name in WRITES or x.bodies for x in view.users)
+        for view in views(value)
+    )
 
 
 def is_returned(value: Value) -> bool:

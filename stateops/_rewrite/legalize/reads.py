@@ -176,6 +176,9 @@ def _barrier(read: Value, writer: Node, position: int) -> None:
 def _dependency(read: Value, writer: Node, position: int) -> None:
     users = list(read.users)
     fenced = emit(writer, lambda: finished(read.load(), platform="cpu"))
+    assert fenced.node is not None
+    # The fence itself may share a slice of the read with the program.
+    users = [x for x in users if not read.graph.depends_on(fenced.node, x)]
     read.graph.replace(read, fenced, users)
 
     def waiting() -> Array:

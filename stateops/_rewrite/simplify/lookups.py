@@ -13,7 +13,7 @@ from stateops._core import bits
 from stateops._rewrite.ir.from_jaxpr import clone, emit
 from stateops._rewrite.ir.graph import Node, Value
 from stateops._rewrite.ir.reads import READS, Read, reads_little
-from stateops._rewrite.ir.thresholds import is_large
+from stateops._rewrite.ir.thresholds import is_large, is_minor
 from stateops._rewrite.ir.values import ELEMENTWISE, apply, spelled_out, varies
 from stateops._rewrite.ir.writes import RaggedWrite
 from stateops._rewrite.rule import Context, Rewrite, Stage, rule
@@ -30,6 +30,9 @@ def look_up_operands(result: Value, context: Context) -> Rewrite | None:
     if maker is None or maker.name not in ELEMENTWISE or not is_large(buffer):
         return None
     if not all(reads_little(buffer, x) or _only_takes(x, maker) for x in buffer.users):
+        return None
+    reads = [read for user in buffer.users if (read := Read.of(user.results[0]))]
+    if not is_minor(sum(read.result.size for read in reads), buffer.size):
         return None
 
     def replace() -> None:

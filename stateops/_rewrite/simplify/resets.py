@@ -23,8 +23,9 @@ from stateops._rewrite.ir.values import varies, views
 from stateops._rewrite.ir.versions import (
     NESTED_SELECTS,
     Reach,
+    all_steps,
     is_buffer,
-    is_stored,
+    is_handed_on,
     reset_from,
     steps_to,
     writes_in,
@@ -41,7 +42,7 @@ def reset_blocks(result: Value, context: Context) -> Rewrite | None:
     if select is None or context.target.platform != "cpu" or result.size > MAX_INDEX:
         return None
     buffer = reset_from(result) if is_large(result) else None
-    if buffer is None or not is_stored(result) or not _is_given_up(buffer, select):
+    if buffer is None or not _is_given_up(buffer, select) or not _is_state(buffer, result):
         return None
     which, *cases = select.operands
     case = 1 - cases.index(buffer)
@@ -71,16 +72,28 @@ def reset_blocks(result: Value, context: Context) -> Rewrite | None:
 
 
 def _is_given_up(buffer: Value, select: Node) -> bool:
-    """Whether `buffer` is a version of the state, of which `select` makes the only next one."""
+    """Whether `select` makes the only next version of `buffer`."""
     for view in views(buffer):
         for user in view.users:
             goes_on = user.name in ("output", "select_n") or user.name in WRITES or user.bodies
             if goes_on and user is not select:
                 return False
-    origin, _ = steps_to(buffer, Reach(NESTED_SELECTS, resets=True))
-    if origin.graph.is_open:
-        return Carry.of_input(origin) is not None
-    return input_position(origin) is not None
+    return True
+
+
+def _is_state(buffer: Value, result: Value) -> bool:
+    """Whether the two are versions of a carry, or of an argument that is written and returned.
+
+    Any other mask is best left for XLA to fuse with what uses it.
+    """
+    reach = Reach(NESTED_SELECTS, resets=True)
+    origin, earlier = steps_to(buffer, reach)
+    if carry := Carry.of_input(origin):
+        return any(step.new is result for step in all_steps(steps_to(carry.new, reach)[1]))
+    if origin.graph.is_open or input_position(origin) is None:
+        return False
+    is_written = writes_in(earlier) or any(user.name in WRITES for user in result.users)
+    return bool(is_written) and is_handed_on(result)
 
 
 def _rank_of_blocks(which: Value, fresh: Value, target: Target) -> int | None:

@@ -31,6 +31,8 @@ def layer_axis(loop: Step) -> int | None:
     readers = readers_in(loop)
     if any(not x.node.results or x.node.graph is not loop.node.bodies[-1] for x in readers):
         return None
+    if any(x.node.has_effects for x in readers):
+        return None
     reads = [(x, view) for node, view, _ in readers for x in node.results if x.users]
     for axis, size in enumerate(shape):
         if not 1 < size <= _MOST_LAYERS:

@@ -49,6 +49,9 @@ class Queue:
                 write.count, write.require_windows(shape, buffer), buffer
             ):
                 raise Missed("a write reaches most of the rows that shift", buffer)
+        for fill in (fill for shift in shifts for fill in shift.fills):
+            if not queue.is_few(1, (*shape[:axis], fill.count, *shape[axis + 1 :]), buffer):
+                raise Missed("its new rows are too many, or too short, to write apart", buffer)
         return queue
 
     @property
@@ -62,8 +65,8 @@ class Queue:
 
     def is_few(self, count: int, sizes: Shape, buffer: Value) -> bool:
         """Whether to visit such windows beats a pass over the buffer."""
-        rest = [n for axis, n in enumerate(sizes) if axis not in self.cuts]
-        return is_sparse(buffer, count * math.prod(sizes[axis] for axis in self.cuts), rest)
+        runs = 1 + self.cuts[-1]  # the axes before each contiguous run
+        return is_sparse(buffer, count * math.prod(sizes[:runs]), sizes[runs:])
 
     def is_lookup(self, value: Value, view: Value) -> bool:
         """Whether `value` is a few rows of `view`, which is the buffer in some shape."""

@@ -19,6 +19,7 @@ from stateops._rewrite.ir.ranges import bounds
 from stateops._rewrite.ir.values import (
     ARITHMETIC,
     ELEMENTWISE,
+    PLACEMENTS,
     apply,
     holds,
     known,
@@ -139,6 +140,9 @@ class Backgrounds:
             return found if found.constant is not None else None
         if write := Write.of(value):
             return self._after_write(write, steps)
+        if node.name in PLACEMENTS:  # an update keeps its own, so only a constant passes through
+            found = self.of(node.operands[0], steps)
+            return found if found.constant is not None else None
         if node.name not in ROW_LOCAL:
             return None
         operands = [self._as_operand(x, steps) for x in node.operands]

@@ -113,6 +113,7 @@ def _reducing_nodes(flats: list[Value]) -> list[Node]:
     for node in nodes:
         if node.name in ELEMENTWISE:
             fits = all(x in reached or unbroadcast(x)[0].size == 1 for x in node.operands)
+            fits = fits and node.results[0].shape == flats[0].shape
         elif node.name in REDUCTIONS:
             fits = _is_total(node)
         else:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -14,10 +13,11 @@ from stateops._rewrite.ir.axes import REDUCTIONS, follow_axis
 from stateops._rewrite.ir.control import captured_from
 from stateops._rewrite.ir.graph import Node, Shape, Value
 from stateops._rewrite.ir.reads import Read
-from stateops._rewrite.ir.values import ELEMENTWISE, apply
+from stateops._rewrite.ir.values import ELEMENTWISE, PLACEMENTS, apply
 from stateops._rewrite.ir.windows import Windows
 from stateops._rewrite.ir.writes import Write
 from stateops._rewrite.simplify.sparse.background import ROW_LOCAL, Backgrounds, Patch
+from stateops._rewrite.simplify.sparse.sharing import share
 
 # For each axis that counts rows, the axis of a value that runs along it, if one does.
 RowAxes = tuple[int | None, ...]
@@ -104,9 +104,7 @@ class Rows:
 
     def _shared(self, x: Array) -> Array:
         """`x`, with all its entries on every device, which then needn't exchange a buffer."""
-        if not self._partitioned:
-            return x
-        return replicate_leading_axis(x)
+        return share(x) if self._partitioned else x
 
     def _compute(self, value: Value, axes: RowAxes, steps: int) -> Array:
         """The rows of `value`, with size 1 on any axis along which they are known not to vary."""
@@ -125,6 +123,8 @@ class Rows:
             steps = 0  # it is an earlier update, which is made in its own right
         if node is None and patches and (outer := captured_from(value)):
             return self._compute(outer, axes, steps)
+        if node is not None and node.name in PLACEMENTS:
+            return self._compute(node.operands[0], axes, steps)
         if node is not None and (node, axes) in self._parts and (write := Write.of(value)):
             return self._after_write(write, axes, steps)
         has_rows = any(axis is not None for axis in axes)
@@ -199,11 +199,3 @@ def reduce_like(node: Node, x: Array, axes: Sequence[int]) -> Array:
     """The reduction of `node`, on `axes` of `x`."""
     params = {key: None for key in node.params if key == "out_sharding"}
     return node.eqn.primitive.bind(x, axes=tuple(axes), **params)
-
-
-def replicate_leading_axis(x: Array) -> Array:
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.empty or not mesh.auto_axes:
-        return x
-    spec = jax.P(None, *[jax.P.UNCONSTRAINED] * (x.ndim - 1))
-    return lax.with_sharding_constraint(x, jax.sharding.NamedSharding(mesh, spec))

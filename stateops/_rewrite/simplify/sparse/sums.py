@@ -14,7 +14,7 @@ from stateops._rewrite.ir.control import Carry, add_scanned_output
 from stateops._rewrite.ir.from_jaxpr import emit, emit_all
 from stateops._rewrite.ir.graph import Node, Value
 from stateops._rewrite.ir.thresholds import is_large
-from stateops._rewrite.ir.values import is_narrow_float, known
+from stateops._rewrite.ir.values import is_narrow_float, known, views
 from stateops._rewrite.ir.versions import is_buffer, steps_to, writes_in
 from stateops._rewrite.ir.windows import Windows
 from stateops._rewrite.ir.writes import Write
@@ -93,7 +93,9 @@ def accumulate_rows(result: Value, context: Context) -> Rewrite | None:
         return None
     scan, writes = carry.loop, writes_in(steps)
     versions = [carry.old, *(write.result for write in writes)]
-    if any(x.shape != result.shape or sum(x.users.values()) > 1 for x in versions):
+    if any(x.shape != result.shape for x in versions):
+        return None
+    if any(sum(view.users.values()) > 1 for x in versions for view in views(x)):
         return None
     length = scan.params["length"]
     count = length * row_count([Patch(write, ()) for write in writes])

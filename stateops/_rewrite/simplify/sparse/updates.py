@@ -132,12 +132,11 @@ class _Plan:
         assert node is not None
         (value,) = node.operands
         background, rows = self._backgrounds.of(value), self._rows_of(value)
-        assert background.constant is not None
-        contents = rows.of(value)
+        contents, constant = rows.of(value), background.poisoned_constant().reshape(())
         is_last = lax.broadcast_in_dim(rows.is_last, contents.shape, [0])
-        contents = jnp.where(is_last, contents, background.constant)
+        contents = jnp.where(is_last, contents, constant)
         touched = reduce_like(node, contents, [0, *(axis + 1 for axis in node.params["axes"])])
-        others = jnp.broadcast_to(background.poisoned_constant().reshape(()), touched.shape)
+        others = jnp.broadcast_to(constant, touched.shape)
         return reduce_like(node, jnp.stack([touched, others]), [0])
 
     def _read(self, read: Read) -> Array:

@@ -5,7 +5,7 @@ from stateops._rewrite.ir.constants import same_number
 from stateops._rewrite.ir.control import branch_outputs
 from stateops._rewrite.ir.graph import Node, Value
 from stateops._rewrite.ir.reads import Read
-from stateops._rewrite.ir.values import is_narrow_float
+from stateops._rewrite.ir.values import PLACEMENTS, is_narrow_float
 from stateops._rewrite.ir.versions import is_returned
 from stateops._rewrite.ir.writes import WRITES, Write
 from stateops._rewrite.simplify.sparse.background import ROW_LOCAL, Backgrounds, is_kept_by
@@ -62,7 +62,7 @@ class Uses:
         positions = user.positions(value)
         if user.name == "cond":
             later = [body.inputs[i] for body in user.bodies for i in positions]
-        elif user.name in ROW_LOCAL or (user.name in WRITES and _is_only_buffer(value, user)):
+        elif user.name in ROW_LOCAL | PLACEMENTS or _is_only_buffer(value, user):
             later = user.results[-1:]
         else:
             later = []
@@ -132,7 +132,7 @@ class Uses:
 
 
 def _is_only_buffer(value: Value, user: Node) -> bool:
-    write = Write.of(user.results[-1])
+    write = Write.of(user.results[-1]) if user.results else None
     if write is None or write.buffer is not value or value.users[user] > 1:
         return False
     return not any(x.users for x in user.results[:-1])

@@ -15,7 +15,7 @@ from jax import Array, lax
 from stateops._rewrite.ir.control import Carry, add_branch_result, add_scanned_output
 from stateops._rewrite.ir.from_jaxpr import emit, emit_all
 from stateops._rewrite.ir.graph import Missed, Node, Shape, Value
-from stateops._rewrite.ir.versions import Step, all_steps, steps_to
+from stateops._rewrite.ir.versions import Step, all_steps, steps_to, writes_in
 from stateops._rewrite.ir.windows import Windows
 from stateops._rewrite.ir.writes import Write
 
@@ -103,7 +103,7 @@ def _number(steps: Sequence[Step], count: int, found: dict[Value, int]) -> int:
         if step.node.name == "cond":
             for arm in step.arms:
                 count = _number(arm, count, found)
-        elif step.write or step.arms[0]:
+        elif writes_in([step]):
             count += 1
         found[step.new] = count
     return count
