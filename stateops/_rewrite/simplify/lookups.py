@@ -18,6 +18,8 @@ from stateops._rewrite.ir.values import ELEMENTWISE, apply, spelled_out, varies
 from stateops._rewrite.ir.writes import RaggedWrite
 from stateops._rewrite.rule import Context, Rewrite, Stage, rule
 
+_MOST_LOOKUPS = 4  # their number could otherwise double with each operation that they pass
+
 
 @rule([*READS, "ragged_take"], Stage.SIMPLIFY, done=None)
 def look_up_operands(result: Value, context: Context) -> Rewrite | None:
@@ -28,6 +30,8 @@ def look_up_operands(result: Value, context: Context) -> Rewrite | None:
     buffer = node.operands[0]
     maker = buffer.node
     if maker is None or maker.name not in ELEMENTWISE or not is_large(buffer):
+        return None
+    if len(buffer.users) > _MOST_LOOKUPS:
         return None
     if not all(reads_little(buffer, x) or _only_takes(x, maker) for x in buffer.users):
         return None

@@ -6,8 +6,9 @@ import jax
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, AxisType
 
-# A primitive, because the mesh of automatic axes may be known only when the program is lowered.
+# A primitive, because the devices may be known only when the program is lowered.
 _share_p = Primitive("stateops_share")
 _share_p.def_impl(lambda x: x)
 _share_p.def_abstract_eval(lambda x: x)
@@ -19,14 +20,15 @@ def share(x: Array) -> Array:
 
 
 def _lower(ctx: mlir.LoweringRuleContext, x: mlir.ir.Value) -> Sequence[mlir.ir.Value]:
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.empty:
-        mesh = getattr(ctx.module_context.axis_context, "abstract_mesh", None) or mesh
+    mesh, (aval,) = jax.sharding.get_abstract_mesh(), ctx.avals_in
+    spec = jax.P(None, *[jax.P.UNCONSTRAINED] * (aval.ndim - 1))  # type: ignore[attr-defined]
+    if mesh.empty:  # only the arguments have one. To be whole everywhere is the same on any mesh.
+        devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
+        mesh, spec = AbstractMesh((devices,), ("devices",), (AxisType.Auto,)), jax.P()
     if not mesh.auto_axes:
         return [x]
 
     def constrained(x: Array) -> Array:
-        spec = jax.P(None, *[jax.P.UNCONSTRAINED] * (x.ndim - 1))
         return lax.with_sharding_constraint(x, jax.NamedSharding(mesh, spec))
 
     return mlir.lower_fun(constrained, multiple_results=False)(ctx, x)
