@@ -10,9 +10,9 @@ import random
 import warnings
 from unittest import mock
 
+import generator
 import jax
 import numpy as np
-import programs
 from jax.extend.core import jaxpr_as_fun
 from reference import evaluate
 
@@ -74,7 +74,7 @@ def settings_for(rng):
 
 @functools.lru_cache(maxsize=4)
 def traced(seed):
-    return jax.make_jaxpr(programs.program(seed))(*programs.arguments(seed))
+    return jax.make_jaxpr(generator.program(seed))(*generator.arguments(seed))
 
 
 def check(seed, compiled=False, stages=None):
@@ -93,7 +93,7 @@ def check(seed, compiled=False, stages=None):
         runs["original"] = jax.jit(jaxpr_as_fun(jaxpr))
         runs["rewritten"] = jax.jit(jaxpr_as_fun(rewritten), donate_argnums=0)
     for trial in range(TRIALS):
-        args = programs.arguments(seed, trial)
+        args = generator.arguments(seed, trial)
         expected = evaluate(jaxpr, *args)
         for name, run in runs.items():
             for x, y in zip(run(*args), expected, strict=True):

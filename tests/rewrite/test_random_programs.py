@@ -1,6 +1,6 @@
 """Random programs give the same results once rewritten. `sweep.py` runs any number of them."""
 
-import programs
+import generator
 import pytest
 from sweep import check, sweep, watched
 
@@ -20,7 +20,7 @@ def test_more_in_numpy():
 @pytest.mark.slow
 def test_every_rule_and_every_pair_of_forms_is_reached():
     made = sweep(range(200, 260), compiled=True)
-    made += sweep(range(1000, 1000 + 4 * len(programs.PAIRS)), compiled=False)
+    made += sweep(range(1000, 1000 + 4 * len(generator.PAIRS)), compiled=False)
     assert {rule.name for rule in RULES} <= set(made)
 
 
