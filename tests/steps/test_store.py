@@ -154,7 +154,7 @@ def fail_and_restore(where):
 
 def test_a_lost_state_says_how_to_go_on():
     store = new_store()
-    so.jit(add)(store.state)
+    jax.jit(add, donate_argnums=0)(store.state)
     for use in (store.snapshot, lambda: store.run(add)):
         with pytest.raises(RuntimeError, match=r"store\.restore\(state\)"):
             use()
