@@ -4,6 +4,8 @@ import doctest
 import importlib
 import inspect
 import re
+import subprocess
+import sys
 
 import flax.linen as nn
 import jax
@@ -53,3 +55,16 @@ def test_the_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
             assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
+
+
+@pytest.mark.slow
+def test_the_rule_in_the_guide_for_contributors_works():
+    # In a new process, because a rule stays registered.
+    (rule,) = re.findall(r"```python\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL)
+    check = """
+import jax, jax.numpy as jnp, stateops as so
+x = jnp.arange(2.0**16)
+step = jax.jit(so.in_place(lambda x: jnp.flip(jnp.flip(x))))
+assert "reverse" not in step.lower(x).as_text() and (step(x) == x).all()
+"""
+    subprocess.run([sys.executable, "-W", "error", "-c", rule + check], cwd=ROOT, check=True)

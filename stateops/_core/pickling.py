@@ -11,7 +11,7 @@ from typing import Any
 def pickle_as(path: str, cls: type) -> None:
     """Has pickles of instances of `cls` call it `path`, such as `"stateops:KVCache"`."""
 
-    def reduce(x: object) -> tuple[Any, ...]:
+    def reduce(x: Any) -> tuple[Any, ...]:
         _, (_, *args), *state = x.__reduce_ex__(2)
         return new_instance, (path, *args), *state
 

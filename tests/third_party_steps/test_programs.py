@@ -1,15 +1,12 @@
 """Other libraries' whole programs give the same results under `in_place`."""
 
-import runpy
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 from helpers import ROOT
-
-# By its path, since the rewriter's tests have a module called `programs` too.
-difference = runpy.run_path(str(ROOT / "benchmarks/programs/driver.py"))["difference"]
+from programs.driver import difference
 
 
 @pytest.mark.third_party
