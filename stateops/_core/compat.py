@@ -419,6 +419,12 @@ def compiled_name(compiled: Any) -> str:
     return compiled._executable.unsafe_call.name.removeprefix("jit(").removesuffix(")")
 
 
+def user_line(eqn: Any) -> tuple[str, int] | None:
+    """The innermost file and line outside JAX that made an equation."""
+    frame = _private("source_info_util").user_frame(eqn.source_info.traceback)
+    return frame and (frame.file_name, frame.start_line)
+
+
 def belongs_to(x: object, trace: jax.core.Trace) -> bool:
     """Whether `x` is a tracer of `trace`."""
     return issubclass(type(x), jax.core.Tracer) and x._trace is trace  # type: ignore[attr-defined]

@@ -60,8 +60,8 @@ class LoweredCall:
     arguments: list[Argument]
     result: PyTree
     first: int = 0  # the position of the first argument that the user gave to `explain`
-    inner_donates: bool = False  # whether a nested `jit` asks for donation, to no effect
     lent: frozenset[int] = frozenset()  # large arguments, donated on a guess that they are state
+    is_plain: bool = False  # whether the user gave a function that isn't compiled
 
 
 def lower(
@@ -102,7 +102,7 @@ def lower(
             "its donation can't be read. In place of jax.pmap, use jax.jit of jax.shard_map."
         )
     else:
-        return _plain_step(step, args, kwargs, inputs)
+        return dataclasses.replace(_plain_step(step, args, kwargs, inputs), is_plain=True)
     return dataclasses.replace(call, first=len(bound))
 
 
@@ -128,11 +128,8 @@ def _jax_step(step: Any, args: Args, kwargs: Kwargs) -> LoweredCall:
     traced = step.trace(*args, **kwargs)
     inputs, result = _ports(lowered := traced.lower())
     static = compat.static_options(step).get("static_argnums", ())
-    nested = any(any(eqn.params.get("donated_invars", ())) for eqn in traced.jaxpr.eqns)
     arguments = _arguments(step, static, len(args), inputs)
-    return LoweredCall(
-        name_of(step), "jax.jit", traced, lowered, arguments, result, inner_donates=nested
-    )
+    return LoweredCall(name_of(step), "jax.jit", traced, lowered, arguments, result)
 
 
 def _stateops_step(call: Call, declared: bool) -> LoweredCall:
@@ -165,7 +162,7 @@ def _plain_step(
     places = pairing.infer_states([() if i in inputs else x for i, x in enumerate(types)], result)
     if not places:
         # It may still have a `Ref` or a loop carry to judge, or a state that changes shape.
-        donated = (0,) if jax.tree.leaves(types[0]) else ()
+        donated = (0,) if jax.tree.leaves(types[0]) and 0 not in inputs else ()
         return _jax_step(jax.jit(fun, donate_argnums=donated), args, kwargs)
     executor = Executor(fun, tuple(places), tuple(places.values()), {})
     large = (i for i in places if sum(map(nbytes, jax.tree.leaves(types[i]))) >= LARGE_BYTES)

@@ -1,103 +1,112 @@
-"""Naming the cause, once a leaf is known not to be updated in place."""
-
-from collections.abc import Sequence
-from typing import NamedTuple
-
-import jax
+"""Naming the cause for which a buffer that keeps most of its values is written whole."""
 
 from stateops._explain import causes, follow
-from stateops._explain.calls import LoweredCall
-from stateops._explain.causes import Cause
+from stateops._explain.causes import Finding
 from stateops._explain.flow import WRITES, Value
-from stateops._explain.follow import Tracker
-from stateops._explain.slots import Slot
-from stateops._steps.donation import blocking_setting
+from stateops._explain.program import Program
+from stateops._explain.thresholds import NOTABLE
 
 _STAGING = {"parameter", "bitcast", "join", "copy", "slice", *WRITES}
 
 
-class Finding(NamedTuple):
-    """What is done to a buffer."""
-
-    cause: Cause
-    costs: Sequence[Value] = ()  # what is written that needn't be
-    detail: str = ""  # for the remedy
-
-
-def unpaired(call: LoweredCall, slot: Slot, old: Value | None, new: Value | None) -> Finding:
-    """Why a leaf's new value isn't in its old buffer."""
-    if slot.before is None:
-        return Finding(causes.CREATED)
-    if setting := blocking_setting():
-        return Finding(causes.DONATION_OFF, detail=setting)
-    if not slot.donated:
-        return _not_donated(call, slot)
-    if new is None:
-        return Finding(causes.SPARE if slot.role == "spare" else causes.DROPPED)
-    if slot.before != slot.after:
-        types = f"{slot.before} and comes out as {slot.after}"
-        if old is not None and new.shape.dims != old.shape.dims:
-            return Finding(causes.GROWS, detail=types)
-        widened = jax.enable_x64.value and new.shape.dtype in ("f64", "s64", "u64", "c128")
-        return Finding(causes.WIDENED if widened else causes.DRIFTS, detail=types)
-    if old is None:
-        return Finding(causes.PRUNED)
-    return Finding(causes.MISPAIRED if old.shape == new.shape else causes.MISPLACED)
-
-
-def _not_donated(call: LoweredCall, slot: Slot) -> Finding:
-    if call.compiler == "equinox.filter_jit":
-        which = "all" if slot.argument == 0 else "all-except-first"
-        return Finding(causes.NOT_DONATED, detail=f'Give {call.compiler} donate="{which}"')
-    if call.compiler == "stateops.jit" and isinstance(slot.argument, int):
-        option = "state_argnums"
-    else:
-        option = "donate_argnums" if isinstance(slot.argument, int) else "donate_argnames"
-    cause = causes.DONATED_INSIDE if call.inner_donates else causes.NOT_DONATED
-    return Finding(cause, detail=f"Add {slot.argument!r} to the {option} of {call.compiler}")
-
-
-def moved(tracker: Tracker, path: list[Value], costs: list[Value], buffer: Value) -> Cause:
-    """Why a buffer that keeps most of its values is written whole, judging by the largest moves."""
+def moved(program: Program, buffer: Value, path: list[Value], costs: list[Value]) -> Finding:
+    """Judges by the largest moves on the `path` from the old value of `buffer` to the new."""
     size = buffer.shape.size
     largest = max(x.shape.size for x in costs)
-    large = [x for x in path if 4 * x.shape.size * x.runs >= size or x.shape.size >= largest]
+    large = [x for x in path if x.shape.size * x.runs >= NOTABLE * size or x.shape.size >= largest]
     ops = {x.op for x in large}
     if ops & {*follow.COLLECTIVES, "all-reduce"}:
-        return causes.SUMMED if any(map(follow.is_on_one_device, path)) else causes.GATHERED
+        is_summed = any(map(follow.is_on_one_device, path))
+        return Finding(causes.SUMMED if is_summed else causes.GATHERED, costs)
     if converts := [x for x in large if x.op in follow.CONVERTS]:
-        by_user = any(x.op_name.endswith("convert_element_type") for x in converts)
-        if any("sequence_slice" in x.op_name for x in path):
-            return causes.CONVERTED_BY_KERNEL
-        return causes.CAST if by_user else causes.CONVERTED
+        return _converted(program, path, costs, converts)
     if any(x.op in WRITES and x.shape.size < size for x in path):
-        return causes.RESTACKED
+        return Finding(causes.RESTACKED, costs)
     if any(x.op in WRITES for x in costs):
-        return causes.VISITS_EVERY_ROW
-    changes = [change for x in large if (change := tracker.sparse_change(x))]
-    if changes and all(x.is_gradient for x in changes):
-        return causes.DENSE_GRADIENT
-    if changes and not any(x.is_mask for x in changes):
-        return causes.SPREAD
-    if ops & follow.MASKS and "gather" not in ops:
-        return causes.MASKED
+        return Finding(causes.VISITS_EVERY_ROW, costs)
+    if masks := [x for x in large if x.op in follow.MASKS and "gather" not in ops]:
+        return _combined(program, buffer, masks, costs)
     if any(x.shape.space != buffer.shape.space for x in costs) and ops <= _STAGING:
-        return causes.STAGED
+        return Finding(causes.STAGED, costs)
+    if "gather" in ops and "concatenate" not in ops:  # a shift by a traced amount has both
+        return Finding(causes.REORDERED, costs, blamed=[x for x in large if x.op == "gather"])
     if ops & {*follow.CUTS, "concatenate"}:
-        return causes.SHIFTED
-    if not all(follow.is_plain_copy(x, size) for x in costs if x.shape.size >= largest):
-        return causes.RELAID
+        return Finding(causes.SHIFTED, costs)
+    others = [x for x in costs if x.shape.size >= largest and not follow.is_plain_copy(x, size)]
+    if not others:
+        return copied(program, buffer, path, costs)
+    if any(x.op in follow.COPIES for x in others):
+        return Finding(causes.RELAID, costs)
+    return _unexplained(program, causes.UNEXPLAINED_PASS, others, costs)
+
+
+def copied(program: Program, buffer: Value, path: list[Value], costs: list[Value]) -> Finding:
+    """Why XLA duplicates a buffer as it is."""
+    writes = [x for x in path if x.op in WRITES]
+    loops = max((x.loops for x in costs), key=len)
+    is_read = any(follow.old_value_is_used(x, loops, program.results) for x in writes)
+    also = ", and read only the updated array" if is_read else ""
     if follow.branches(path):
-        return causes.BRANCHED
-    if any(x.op in WRITES and _extents(x) != _extents(buffer) for x in path):
-        return causes.RESHAPED
-    return copied_in_loop(path) if any(x.loops for x in costs) else causes.OLD_VALUE_LIVES
+        return Finding(causes.BRANCHED, costs, (also,))
+    if any(_extents(x) != _extents(buffer) for x in writes):
+        return Finding(causes.RESHAPED, costs, (also,))
+    if not loops:
+        if is_read:
+            return Finding(causes.OLD_VALUE_LIVES, costs)
+    elif backward := [x for x in writes if x.is_gradient]:
+        if not program.is_ours(backward):
+            return Finding(causes.GRADIENT_OF_WRITES, costs)
+    elif is_read:
+        return Finding(causes.OLD_VALUE_LIVES_IN_LOOP, costs)
+    return _unexplained(program, causes.UNEXPLAINED_COPY, [*writes, *path, *costs], costs)
 
 
-def copied_in_loop(path: list[Value]) -> Cause:
-    """Why each iteration of a loop copies a buffer."""
-    is_gradient = any(x.is_gradient for x in path if x.op in WRITES)
-    return causes.GRADIENT_OF_WRITES if is_gradient else causes.OLD_VALUE_LIVES_IN_LOOP
+def _converted(
+    program: Program, path: list[Value], costs: list[Value], converts: list[Value]
+) -> Finding:
+    if any("sequence_slice" in x.op_name for x in path):
+        return Finding(causes.CONVERTED_BY_KERNEL, costs)
+    if any(x.operation == "convert_element_type" for x in converts):
+        return Finding(causes.CAST, costs)
+    if program.is_ours(x for x in path if x.op in WRITES):
+        return _unexplained(program, causes.UNEXPLAINED_PASS, [*converts, *path], costs)
+    return Finding(causes.CONVERTED, costs)
+
+
+def _combined(program: Program, buffer: Value, masks: list[Value], costs: list[Value]) -> Finding:
+    """Why an elementwise operation that changes little goes over all of `buffer`."""
+    changes = {x: usual for x in masks if (usual := program.tracker.sparse_change(x))}
+    if buffer.op == "join" and buffer.is_gradient:
+        return _in_backward_loop(program, buffer, masks, costs)
+    if changes and all(x.is_gradient for x in changes.values()):
+        is_reduced = any(x.is_reduced for x in changes.values())
+        return Finding(causes.REDUCED_GRADIENT if is_reduced else causes.DENSE_GRADIENT, costs)
+    if changes and not any(x.is_mask for x in changes.values()):
+        return Finding(causes.SPREAD, costs, (next(iter(changes)).operation,))
+    is_mapped = not changes and any("vmap(" in x.op_name for x in masks)
+    return Finding(causes.MASKED_BY_VMAP if is_mapped else causes.MASKED, costs)
+
+
+def _in_backward_loop(
+    program: Program, carry: Value, masks: list[Value], costs: list[Value]
+) -> Finding:
+    loop = program.source([carry])
+    if choices := [x for x in masks if follow.is_choice(x) and not program.is_ours([x])]:
+        return Finding(causes.GRADIENT_OF_MASK, costs, (loop,), choices)
+    # The sum of cotangents has no line of its own, but what it adds does.
+    terms = [y for x in masks for y in x.operands if y.op in WRITES and y.op_name]
+    named = [*terms, *masks]
+    if program.is_ours(named):
+        return _unexplained(program, causes.UNEXPLAINED_PASS, named, costs)
+    details = loop, named[0].operation, program.source(named)
+    return Finding(causes.GRADIENT_PASS, costs, details, named)
+
+
+def _unexplained(
+    program: Program, cause: causes.Cause, suspects: list[Value], costs: list[Value]
+) -> Finding:
+    named = [x for x in suspects if x.op_name and x.op != "parameter"] or suspects
+    return Finding(cause, costs, (named[0].operation, program.source(named)), named)
 
 
 def _extents(value: Value) -> list[int]:

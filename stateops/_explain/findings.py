@@ -12,6 +12,7 @@ Verdict = Literal[
     "copied",
     "converted",
     "rewritten",
+    "stacked",
     "gathered",
     "unknown",
 ]
@@ -27,11 +28,14 @@ class Leaf:
         nbytes: Its size.
         verdict: What happens to its buffer.
         ok: False if it fails the report.
-        extra_bytes: What a call writes that an in-place update wouldn't. A loop whose count is
-            known only at run time is counted once.
+        extra_bytes: What a call writes that an in-place update wouldn't.
         in_loop: Whether some of that is written inside a loop.
         source: The nearest `file:line` of the caller's code, if the program names one.
         remedy: The cause and what to do about it, or None for a healthy leaf.
+        library: The `file:line` inside each installed library that `source` leads to.
+        per_iteration: Whether `extra_bytes` counts just one iteration of a loop whose length is
+            known only at run time.
+        cured_bytes: How much of `extra_bytes` `in_place` would remove.
     """
 
     path: str
@@ -42,6 +46,9 @@ class Leaf:
     in_loop: bool = False
     source: str | None = None
     remedy: str | None = None
+    library: tuple[str, ...] = ()
+    per_iteration: bool = False
+    cured_bytes: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +63,8 @@ class Temporary:
         in_loop: Whether it is made inside a loop.
         source: As for a leaf.
         remedy: What to do about it, where that is known.
+        library: As for a leaf.
+        per_iteration: As for a leaf.
     """
 
     path: str | None
@@ -64,3 +73,5 @@ class Temporary:
     in_loop: bool
     source: str | None
     remedy: str | None = None
+    library: tuple[str, ...] = ()
+    per_iteration: bool = False

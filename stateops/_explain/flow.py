@@ -71,6 +71,16 @@ class Value:
         return self.instruction.find(r'op_name="([^"]*)"')
 
     @property
+    def operation(self) -> str:
+        """What messages call it: JAX's primitive if the program names one, or else HLO's."""
+        return self.op_name.rpartition("/")[2].partition(";")[0] or self.op
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether `runs` is right. Otherwise it is for one iteration of some loop."""
+        return all(loop.is_counted for loop in self.loops)
+
+    @property
     def is_gradient(self) -> bool:
         """Whether it belongs to a backward pass."""
         return "transpose(" in self.op_name

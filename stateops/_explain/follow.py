@@ -2,10 +2,11 @@
 
 import collections
 import heapq
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 from stateops._explain.flow import VIEWS, WRITES, Loop, Value, origin
 from stateops._explain.sparsity import NEUTRAL, RESTATES, Sparsity, Usual
+from stateops._explain.thresholds import FEW, SPARSE_GRADIENT, is_a_pass, is_about, is_most
 
 CONVERTS = {"convert", "bitcast-convert"}
 COLLECTIVES = {"all-gather", "all-to-all", "collective-permute", "collective-broadcast"}
@@ -28,9 +29,8 @@ COMPUTES = set(
 # For each value that holds a leaf's old data, how many of its elements do.
 Held = dict[Value, int]
 
-
-# A gradient that is nonzero in more than this share of a table is treated as a dense one.
-_SPARSE_GRADIENT = 1 / 64
+# Around a loop a count could creep up one row at a time, so it is followed only this often.
+_MOST_ROUNDS = 3
 
 
 class Tracker:
@@ -56,9 +56,8 @@ class Tracker:
                 count = min(self._carried(user, held), user.shape.size)
                 if count > held.get(user, 0):
                     held[user] = count
-                    # Around a loop the count could creep up one row at a time.
                     visits[user] += user.number <= value.number
-                    if user not in queued and visits[user] < 3:
+                    if user not in queued and visits[user] < _MOST_ROUNDS:
                         queued.add(user)
                         heapq.heappush(queue, (user.number, user))
         return held
@@ -85,9 +84,7 @@ class Tracker:
             pairs = zip(value.operands[::-1], value.operands, NEUTRAL[value.op], strict=True)
             cases = [(kept, self._sparsity.usual(other, neutral)) for kept, other, neutral in pairs]
         for kept, usual in cases:
-            if usual and (
-                self._strict or not usual.is_gradient or usual.others <= _SPARSE_GRADIENT
-            ):
+            if usual and (self._strict or not usual.is_gradient or usual.others <= SPARSE_GRADIENT):
                 yield kept, usual
 
     def _carried(self, value: Value, held: Held) -> int:
@@ -114,8 +111,14 @@ class Tracker:
             return max(counts)
         if kept := max((held.get(x, 0) for x, _ in self._kept(value)), default=0):
             return kept
+        if op == "add" and value.is_gradient and all(counts):
+            # The cotangent of a choice goes to one side and zeros to the other. Here they meet.
+            is_split = any(is_choice(y) for x in operands for y in _beneath(x))
+            return min(counts) if is_split else 0
         if op != "select":
             return 0
+        if value.is_gradient and is_choice(value) and any(map(_is_constant, operands)):
+            return max(counts)
         # A mask from the caller, such as `done[:, None]`, that fills whole rows with one value.
         # A condition that is one number picks a whole array, as in XLA's own bounds checks.
         mask, other = value.operands[0], operands[counts[0] > 0]
@@ -127,7 +130,7 @@ class Tracker:
         if write.op not in ("dynamic-update-slice", "scatter") or not write.loops:
             return False
         update = sources(write)[1]
-        if 2 * update.shape.size * write.runs <= write.shape.size:
+        if not is_a_pass(update.shape.size * write.runs, write.shape.size):
             return False
         rows = moves_into(
             update, {x: n for x, n in held.items() if x.shape.size < write.shape.size}
@@ -174,15 +177,57 @@ def is_on_one_device(value: Value) -> bool:
     return which.op == "partition-id" and other.op == "constant"
 
 
+def is_choice(value: Value) -> bool:
+    """Whether `value` selects by one condition, or by one for each lane of a `vmap`."""
+    return value.op == "select" and _is_thin(value.operands[0])
+
+
+def _is_constant(value: Value) -> bool:
+    return origin(value, RESTATES).op == "constant"
+
+
 def _is_thin(value: Value) -> bool:
     """Whether `value` is spread out from far fewer numbers than it has elements."""
-    return 8 * value.inputs <= value.shape.size
+    return value.inputs <= FEW * value.shape.size
 
 
 def is_plain_copy(value: Value, size: int) -> bool:
     """Whether `value` duplicates a whole buffer, as XLA does to keep an old value from a write."""
-    whole = 2 * value.shape.size >= size
+    whole = is_most(value.shape.size, size)
     return value.op == "copy" and value.stored and whole and value.shape == value.operands[0].shape
+
+
+def is_transposed(value: Value, held: Held) -> bool:
+    """Whether `value` is stored only to have the data in `held` in another order."""
+    if not value.stored:
+        return False
+    fused = reach(value, lambda x: (y for y in sources(x) if y in held and _is_inside(y)))
+    if any(x.op == "gather" for x in fused):
+        return False
+    return any(x.op == "transpose" or (x.op == "copy" and _changes_layout(x)) for x in fused)
+
+
+def _is_inside(value: Value) -> bool:
+    """Whether `value` is a step within a fusion, or a view."""
+    return not value.stored and value.op not in (*WRITES, "join", "parameter")
+
+
+def _changes_layout(copy: Value) -> bool:
+    return copy.shape.layout != copy.operands[0].shape.layout
+
+
+def old_value_is_used(write: Value, within: tuple[Loop, ...], results: Container[Value]) -> bool:
+    """Whether a version from before `write` is read `within` some loops, or is in `results`."""
+    restates = ("bitcast", "copy")
+    earlier = [x for x in _beneath(write.operands[0]) if x.loops[: len(within)] == within]
+    starts = [write.operands[0], *earlier, *(x.operands[0] for x in earlier if x.operands)]
+    for version in reach_all(starts, lambda x: (y for y in x.users if y.op in restates)):
+        readers = (x for x in version.users if x.op not in restates and not _continues(x, version))
+        if any(x.op != "join" and x.loops[: len(within)] == within for x in readers):
+            return True
+        if version in results and version.op != "join":
+            return True
+    return False
 
 
 def branches(path: list[Value]) -> bool:
@@ -200,18 +245,29 @@ def feeds_elementwise(old: Value, new: Value) -> bool:
 
     Moving most of the elements, as a shift does, counts too.
     """
+    return old in elementwise_sources(new)
+
+
+def elementwise_sources(new: Value) -> list[Value]:
+    """All that `feeds_elementwise` into `new`, nearest first."""
     size = new.shape.size
 
     def step(value: Value) -> list[Value]:
         mixes = value.op in ("dot", "convolution", "library", "custom-call", "reduce", "gather")
-        return [] if mixes else [x for x in value.operands if size <= 2 * x.shape.size <= 4 * size]
+        return [] if mixes else [x for x in value.operands if is_about(x.shape.size, size)]
 
-    return old in reach(new, step)
+    return reach(new, step)
 
 
 def reach(start: Value, step: Callable[[Value], Iterable[Value]]) -> list[Value]:
     """`start` and all that repeated `step`s lead to, nearest first."""
-    found, seen = [start], {start}
+    return reach_all([start], step)
+
+
+def reach_all(starts: Iterable[Value], step: Callable[[Value], Iterable[Value]]) -> list[Value]:
+    """As `reach`, from several values."""
+    found = list(dict.fromkeys(starts))
+    seen = set(found)
     for value in found:
         for other in step(value):
             if other not in seen:
@@ -233,7 +289,7 @@ def lineage(output: Value, held: Held) -> tuple[list[Value], list[Value]]:
             return [x for x in sources(value) if x in held]
         if value.op in MOVES and value.operands:
             operand = value.operands[0]
-            if size <= 2 * operand.shape.size <= 4 * size:
+            if is_about(operand.shape.size, size):
                 return [operand]
         ends.append(value)
         return []

@@ -52,6 +52,16 @@ class Instruction:
         found = re.findall(rf", (?:{attribute})=(\{{[^}}]*|[^\s,]+)", self.attributes)
         return _NAME.findall(" ".join(found))
 
+    def group_size(self) -> int:
+        """How many devices take part in a collective together."""
+        if listed := self.find(r"replica_groups=\{\{([\d,]+)"):
+            return len(listed.split(","))
+        if size := self.find(r"replica_groups=\[\d+,(\d+)\]"):
+            return int(size)
+        mesh = dict(re.findall(r"'([^']*)'=(\d+)", self.find(r"replica_groups=mesh\[([^\]]*)")))
+        axes = re.findall(r"'([^']*)'", self.find(r"replica_groups=mesh\[.*?\{([^}]*)\}"))
+        return math.prod(int(mesh[axis]) for axis in axes)
+
     def aliases(self) -> dict[Index, tuple[int, Index]]:
         """For each result that is written into an operand's buffer, that operand."""
         return _aliases(self.find(r"output_to_operand_aliasing=\{(.*?\))\}"))

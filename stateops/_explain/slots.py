@@ -9,9 +9,13 @@ import jax
 from jax.tree_util import KeyPath, keystr
 
 from stateops._core import compat
-from stateops._core.arrays import describe, nbytes
+from stateops._core.arrays import LARGE_BYTES, describe, nbytes
 from stateops._core.types import PyTree
+from stateops._explain import follow
 from stateops._explain.calls import Argument, Key, LoweredCall, Port
+from stateops._explain.flow import Value, origin
+from stateops._explain.program import Program
+from stateops._explain.thresholds import is_most
 from stateops._steps import pairing
 
 # How sure it is that an argument is state. For the last three, the program's data flow decides.
@@ -35,12 +39,72 @@ class Slot:
     after: str | None
     argument: int | str = 0  # its position or keyword
     role: Role = "state"
+    how_to_donate: str = ""
+
+    def old(self, program: Program) -> Value | None:
+        return None if self.parameter is None else program.parameters[self.parameter]
+
+    def new(self, program: Program) -> Value | None:
+        return None if self.output is None else program.outputs[self.output]
 
 
-def slots_of(
-    call: LoweredCall, feeds: Callable[[int, int], bool]
-) -> tuple[list[Slot], tuple[int, int]]:
-    """The leaves that may be state, and how many parameters and outputs the program should have.
+def state_of(call: LoweredCall, program: Program) -> list[Slot]:
+    """The leaves of those arguments that the data flow of `program` shows to be state."""
+
+    def feeds(parameter: int, output: int) -> bool:
+        return follow.feeds_elementwise(program.parameters[parameter], program.outputs[output])
+
+    declared = {x.name if x.position is None else x.position for x in call.arguments if x.declared}
+    state: list[Slot] = []
+    for (argument, _), group in itertools.groupby(slots_of(call, feeds), _argument_and_role):
+        slots = list(group)
+        is_guessed = argument not in declared and (call.is_plain or not slots[0].donated)
+        if is_guessed and _is_gradient(program, slots):
+            continue
+        if any(_is_state(program, slot) for slot in slots):
+            state += slots
+    return [] if all(slot.role == "spare" for slot in state) else state
+
+
+def _argument_and_role(slot: Slot) -> tuple[int | str, Role]:
+    return slot.argument, slot.role
+
+
+def _is_state(program: Program, slot: Slot) -> bool:
+    """Whether this leaf shows that its argument is state, and not an input of a like shape."""
+    if slot.role == "state":
+        return True
+    old, new = slot.old(program), slot.new(program)
+    if slot.nbytes < min(program.options.min_bytes, LARGE_BYTES) and not (slot.donated and new):
+        return False
+    if slot.role == "spare":
+        return old not in program.flow.donors.values()
+    if old is None or new is None:
+        return False
+    if is_most(program.held(old).get(new, 0), old.shape.size):
+        return slot.role != "array" or origin(new) is not old
+    if not follow.feeds_elementwise(old, new):
+        return False
+    if slot.role != "array":
+        return True
+    # `x + layer(x)` is an activation, and `x - gradient` a weight.
+    return any(x.is_gradient for x in follow.reach(new, lambda x: x.operands))
+
+
+def _is_gradient(program: Program, slots: list[Slot]) -> bool:
+    """Whether what comes back in the shape of an argument is only the gradient of that."""
+    named = []
+    for slot in slots:
+        old, new = slot.old(program), slot.new(program)
+        if old and new and is_most(program.held(old).get(new, 0), old.shape.size):
+            return False
+        if new and origin(new).op_name:
+            named.append(origin(new))
+    return bool(named) and all(x.is_gradient for x in named)
+
+
+def slots_of(call: LoweredCall, feeds: Callable[[int, int], bool] | None = None) -> list[Slot]:
+    """The leaves that may be state.
 
     `feeds(parameter, output)` tells between arguments and outputs of one shape.
     """
@@ -49,7 +113,9 @@ def slots_of(
     def related(argument: PyTree, part: PyTree) -> bool:
         new = pairing.leaves_by_path(part)
         pairs = ((x, new[key]) for key, x in pairing.leaves_by_path(argument).items() if key in new)
-        return any(x.index in parameters and feeds(parameters[x.index], y.index) for x, y in pairs)
+        return feeds is not None and any(
+            x.index in parameters and feeds(parameters[x.index], y.index) for x, y in pairs
+        )
 
     returned, places = _pair(call, related)
     roles = {i: _role(call, x, returned[i], places.get(i)) for i, x in enumerate(call.arguments)}
@@ -60,10 +126,8 @@ def slots_of(
     slots = []
     for i, argument in enumerate(call.arguments):
         is_first = argument.position == call.first and "state" not in taken
-        root, inputs = (
-            "state" if is_first else argument.name,
-            pairing.leaves_by_path(argument.ports),
-        )
+        root = "state" if is_first else argument.name
+        inputs = pairing.leaves_by_path(argument.ports)
         for key in inputs | (returned[i] if roles[i] == "state" else {}):
             before, after, role = inputs.get(key), returned[i].get(key), roles[i]
             if before and before.is_ref:
@@ -79,14 +143,24 @@ def slots_of(
                     after=describe(after) if after else None,
                     argument=argument.name if argument.position is None else argument.position,
                     role=role,
+                    how_to_donate=_how_to_donate(call, argument),
                 )
                 slots.append(slot)
-    for output in ref_outputs:
+    for parameter, output in enumerate(ref_outputs, count):
         text = describe(types[output])
         path = f"<closed-over Ref {text}>"
-        slots.append(Slot(path, nbytes(types[output]), True, count, output, text, text, path))
-        count += 1
-    return slots, (count, len(types))
+        slots.append(Slot(path, nbytes(types[output]), True, parameter, output, text, text, path))
+    return slots
+
+
+def _how_to_donate(call: LoweredCall, argument: Argument) -> str:
+    if call.compiler == "equinox.filter_jit":
+        which = "all" if argument.position == 0 else "all-except-first"
+        return f'Give {call.compiler} donate="{which}"'
+    if argument.position is None:
+        return f"Add {argument.name!r} to the donate_argnames of {call.compiler}"
+    option = "state_argnums" if call.compiler == "stateops.jit" else "donate_argnums"
+    return f"Add {argument.position} to the {option} of {call.compiler}"
 
 
 def _pair(

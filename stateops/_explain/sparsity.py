@@ -12,8 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from stateops._explain.flow import WRITES, Value, origin
-
-FEW = 1 / 8  # the largest share of other elements for which a value still counts as usual
+from stateops._explain.thresholds import FEW
 
 RESTATES = ("bitcast", "broadcast", "convert", "copy", "reshape", "transpose")
 _SELECTS_ELEMENTS = ("slice", "dynamic-slice", "gather")
@@ -71,6 +70,8 @@ class Usual(NamedTuple):
     certain: bool = True
     is_mask: bool = False  # whether the others are spread evenly, so that a slice is as sparse
     is_gradient: bool = False  # whether differentiation made it sparse
+    is_reduced: bool = False  # whether it has been summed across devices
+    rows: int = 0  # the length of the first axis, if `others` is also a share of whole rows
 
     @property
     def is_uniform(self) -> bool:
@@ -106,7 +107,9 @@ class Sparsity:
         if not any(known):
             return []
         if op in RESTATES or op == "reverse":
-            return known[0]
+            return [x if _keeps_rows(value, x) else x._replace(rows=0) for x in known[0]]
+        if op == "all-reduce":
+            return _summed_across_devices(value, known[0])
         if op in _SELECTS_ELEMENTS:
             return [x for x in known[0] if x.is_mask or x.is_uniform]
         if op == "pad":
@@ -115,14 +118,16 @@ class Sparsity:
         if op == "concatenate":
             return _joined(value, known)
         if op in WRITES and op != "kernel":
-            return [_plus(x, _written_share(value)) for x in known[0]]
+            return [_after_write(value, x) for x in known[0]]
+        if op == "join" and value.instruction.opcode == "conditional":
+            return _common(known)
         if op == "join":
             return _after_loop(value, known[0])
-        if op in ("reduce", "dot", "convolution", "library"):
+        if op in ("reduce", "reduce-window", "dot", "convolution", "library"):
             return _contracted(value, known)
         if op == "select":
             cases = ((p, x) for p in known[0] for x in known[1 if p.value else 2])
-            return [_combined(x.value, p, x) for p, x in cases]
+            return [*(_combined(x.value, p, x) for p, x in cases), *_common(known[1:])]
         return _elementwise(value, known)
 
 
@@ -134,17 +139,62 @@ def _number(constant: Value) -> float | None:
 
 
 def _plus(x: Usual, share: float) -> Usual:
-    return x._replace(others=x.others + share, is_mask=False)
+    return x._replace(others=x.others + share, is_mask=False, rows=0)
+
+
+def _after_write(write: Value, x: Usual) -> Usual:
+    """A scatter into the first axis alone, as for the gradient of a lookup, makes whole rows."""
+    after = _plus(x, _written_share(write))
+    by_rows = write.instruction.find(r"scatter_dims_to_operand_dims=\{([\d,]*)\}") == "0"
+    is_whole = write.operands[-1].shape.dims[-1:] == write.shape.dims[-1:]
+    if by_rows and is_whole and (x.is_uniform or x.rows):
+        return after._replace(rows=write.shape.dims[0])
+    return after
+
+
+def _keeps_rows(value: Value, x: Usual) -> bool:
+    """Whether each row of `value` comes from the same row of its operand, for which `x` holds."""
+    if value.shape.dims[:1] != (x.rows,):
+        return False
+    axes = value.instruction.find(r"dimensions=\{([\d,]*)\}").split(",")
+    if value.op in ("broadcast", "transpose"):
+        return axes[0] == "0"
+    return value.op != "reduce" or "0" not in axes
+
+
+def _common(cases: list[list[Usual]]) -> list[Usual]:
+    """The usual values of whichever of several arrays is chosen."""
+    found = []
+    for first in cases[0]:
+        alike = [next((x for x in case if x.value == first.value), None) for case in cases]
+        if all(x and x.certain for x in alike):
+            parts = [x for x in alike if x]
+            # Cases are mostly made from one array, as when it is clipped, so their rows coincide.
+            most = max(x.others for x in parts)
+            found.append(_combined(first.value, *parts)._replace(others=most))
+    return found
+
+
+def _summed_across_devices(value: Value, known: list[Usual]) -> list[Usual]:
+    zeros = (x for x in known if x.value == 0 and x.certain and x.is_gradient)
+    devices = value.instruction.group_size()
+    return [x._replace(others=x.others * devices, is_reduced=True) for x in zeros]
 
 
 def _combined(value: float, *parts: Usual) -> Usual:
     """`value`, wherever each of `parts` has its usual one."""
+    varying = [x for x in parts if not x.is_uniform]
+    rows = {x.rows for x in varying}
+    # What is made of one gradient, such as its square and itself, differs in the same rows.
+    is_one_gradient = all(x.is_gradient for x in varying) and len({x.others for x in varying}) == 1
     return Usual(
         value,
-        sum(x.others for x in parts),
+        varying[0].others if is_one_gradient else sum(x.others for x in parts),
         all(x.certain for x in parts),
         all(x.is_mask or x.is_uniform for x in parts),
         any(x.is_gradient for x in parts),
+        any(x.is_reduced for x in parts),
+        rows.pop() if len(rows) == 1 else 0,
     )
 
 
@@ -199,15 +249,17 @@ def _contracted(value: Value, known: list[list[Usual]]) -> list[Usual]:
     sizes = [x.shape.size for x in value.operands]
     if len(sizes) != 2 or not value.shape.size:
         return []
-    if value.op == "reduce":
+    if value.op in ("reduce", "reduce-window"):
         if not any(x.value == 0 for x in known[1]):
             return []
+        if rows := [x for x in known[0] if x.value == 0 and _keeps_rows(value, x)]:
+            return rows
         terms, known = sizes[0] / value.shape.size, known[:1]
     else:
         # [m, k] by [k, n] gives [m, n]. Batch axes only make this an overestimate of k.
         terms = math.sqrt(sizes[0] * sizes[1] / value.shape.size)
     zeros = (x for usual in known for x in usual if x.value == 0 and x.certain and x.others)
-    return [x._replace(others=x.others * terms, is_mask=False) for x in zeros]
+    return [x._replace(others=x.others * terms, is_mask=False, rows=0) for x in zeros]
 
 
 def _positional_mask(compare: Value) -> list[Usual]:
