@@ -22,7 +22,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import jax
 from timing import Row
 
-from stateops.__main__ import _checks
+from stateops._cli.check import _checks
 
 CHECKS = {name: check for name, check in _checks() if name != "speed"}
 KERNELS = sorted((x for x in CHECKS if '"' in x), key=lambda name: "mosaic_gpu" not in name)

@@ -1,5 +1,7 @@
 """In-place state for JAX, without giving up pure functions."""
 
+from typing import TYPE_CHECKING
+
 from stateops._buffers.kv_cache import KVCache
 from stateops._buffers.packing import pack, packed_map, segment_ids, segment_positions, unpack
 from stateops._buffers.paged_cache import PagedKVCache
@@ -24,7 +26,11 @@ from stateops._rewrite.api import in_place
 from stateops._steps.jit import jit
 from stateops._steps.recover import recover
 from stateops._steps.store import Store
+from stateops._whole.judging import explain_all
 from stateops._whole.rewriting import in_place_all
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
 
 __version__ = "0.1.0"
 
@@ -43,6 +49,7 @@ __all__ = [
     "at",
     "draw_sequence_slice",
     "explain",
+    "explain_all",
     "forward_mode",
     "in_place",
     "in_place_all",
@@ -61,3 +68,10 @@ __all__ = [
 ]
 
 _register_formats()
+
+
+def load_ipython_extension(shell: "InteractiveShell") -> None:
+    """Gives `%load_ext stateops` the cell magics `%%explain` and `%%in_place`."""
+    from stateops._cli.magics import StateopsMagics
+
+    shell.register_magics(StateopsMagics)

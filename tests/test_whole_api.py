@@ -184,8 +184,9 @@ TABLE["KVCache.append, quantised"] = dataclasses.replace(
     state=quantised,
 )
 # These take no arrays into a program, or are tested as the means of the properties below.
-NOT_OPERATIONS = """assert_in_place draw_sequence_slice explain forward_mode in_place in_place_all
-jit recover which_implementation KVCache.create PagedKVCache.create RingBuffer.create"""
+NOT_OPERATIONS = """assert_in_place draw_sequence_slice explain explain_all forward_mode in_place
+in_place_all jit recover
+which_implementation KVCache.create PagedKVCache.create RingBuffer.create"""
 
 QUICK = ("sequence_slice", "at.swap", "RingBuffer.swap", "KVCache.append, stacked")
 rows = pytest.mark.parametrize(

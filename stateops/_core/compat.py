@@ -409,6 +409,26 @@ def is_dispatching_jit(test: FrameType) -> bool:
     return asker is not None and asker.f_code is _private("pjit")._run_python_pjit.__code__
 
 
+def jit_tracer() -> CodeType:
+    """The function that finds the jaxpr of a `jit`, for a call or for `trace`."""
+    return _private("pjit")._infer_params.__code__
+
+
+def is_calling_jit(tracer: FrameType) -> bool:
+    """Whether this call of the `jit_tracer` is for a call of the function."""
+    return tracer.f_back is not None and tracer.f_back.f_code.co_name == "cache_miss"
+
+
+def traced_jit(operands: Any, params: dict[str, Any]) -> jax.stages.Traced:
+    """The `jit` with these parameters, as a function of its flat `operands`."""
+    pjit, flatten = _private("pjit"), _private("tree_util").tracing_registry.flatten
+    traced: Any = copy.copy(jax.jit(lambda: None).trace())
+    traced._meta_tys_flat, traced._params = list(map(pjit.convert_to_metaty, operands)), params
+    traced._in_tree = flatten(((0,) * len(operands), {}))[1]
+    traced.out_tree = jax.tree.structure([0] * len(params["jaxpr"].out_avals))
+    return traced
+
+
 def jit_runner() -> CodeType:
     """The function that runs a `jit` which isn't in the C++ cache. It takes a `jaxpr`."""
     return _private("pjit")._pjit_call_impl_python.__code__

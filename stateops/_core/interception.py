@@ -15,14 +15,17 @@ import jax
 from jax.extend.core import Primitive, set_current_trace
 from jax.extend.core.primitives import jit_p
 
-from stateops._core import compat
-from stateops._core.watching import Watcher, watching
+from stateops._core import compat, watching
+from stateops._core.watching import Watcher
 
 Params = dict[str, Any]
 # Takes the concrete operands of a `jit` and its parameters. Returns the parameters to run with.
 Editor = Callable[[Sequence[object], Params], Params]
-# Takes the operands, the parameters that it ran with, and its results.
-Observer = Callable[[Sequence[object], Params, Sequence[object]], None]
+# Is told of each primitive before it runs. It may return a function to be given the results.
+Observer = Callable[[Primitive, Sequence[object], Params], Callable[[Any], None] | None]
+
+# Like a loop, these run as a `jit` of themselves, which copies the whole array to write a part.
+_WRITES = ("dynamic_update_slice", "scatter")
 
 # Values of `compat.dispatch_key`. All traces here look alike to `jit`, whose cache would otherwise
 # run programs unseen. A program that has been seen runs as outside, so it isn't compiled again.
@@ -45,7 +48,7 @@ def intercepting(*, edit: Editor | None = None, observe: Observer | None = None)
     if observe:
         observers.insert(0, observe)
     trace = _Interceptor(eager, editors, observers)
-    with watching(_eager_when_asked()), _dispatch_key(_UNSEEN), compat.passing_for(outer, trace):
+    with watching.watching(*_watchers()), _dispatch_key(_UNSEEN), compat.passing_for(outer, trace):
         yield
 
 
@@ -80,26 +83,28 @@ class _Interceptor(jax.core.Trace):
     def process_primitive(
         self, primitive: Primitive, operands: Sequence[object], params: Params, /
     ) -> object:
-        if primitive is not jit_p and compat.has_jaxprs(params):
+        if primitive is not jit_p and (primitive.name in _WRITES or compat.has_jaxprs(params)):
             # A loop or a branch comes back as a `jit` of itself, and a `checkpoint` as its parts.
             with set_current_trace(self):
                 return primitive.impl(*operands, **params)
         key = compat.dispatch_key()
+        watching.pause()
         before = key.swap_local(_SEEN)  # a context manager would cost a tenth of the call
         try:
             with set_current_trace(self.eager):
-                if primitive is jit_p:
-                    return self._run(operands, params)
-                return self.eager.process_primitive(primitive, operands, params)
+                return self._run(primitive, operands, params)
         finally:
             key.set_local(before)
+            watching.resume()
 
-    def _run(self, operands: Sequence[object], params: Params) -> object:
-        for edit in self.editors:
-            params = edit(operands, params)
-        results = self.eager.process_primitive(jit_p, operands, params)
-        for observe in self.observers:
-            observe(operands, params, results)
+    def _run(self, primitive: Primitive, operands: Sequence[object], params: Params) -> object:
+        if primitive is jit_p:
+            for edit in self.editors:
+                params = edit(operands, params)
+        waiting = [observe(primitive, operands, params) for observe in self.observers]
+        results = self.eager.process_primitive(primitive, operands, params)
+        for receive in filter(None, waiting):
+            receive(results)
         return results
 
     def process_custom_jvp_call(self, _: Primitive, fun: Any, *rest: Any, **options: Any) -> object:
@@ -125,6 +130,18 @@ class _Interceptor(jax.core.Trace):
 
 
 @functools.cache
+def _watchers() -> list[Watcher]:
+    if not watching.SLOWS_ALL_CODE:
+        return [_eager_when_asked()]
+    return [_eager_when_asked(), Watcher(compat.jit_tracer(), _pause_until_bound)]
+
+
+def _pause_until_bound(frame: FrameType) -> None:
+    """Nothing is watched for while a `jit` is traced, and its `bind` comes here next."""
+    if is_intercepted() and compat.is_calling_jit(frame):
+        watching.pause()
+
+
 def _eager_when_asked() -> Watcher:
     """Has the interceptor step aside while JAX asks whether code is eager.
 

@@ -19,32 +19,43 @@ class Watcher:
     returning: Callable[[FrameType], None] | None = None
 
 
+# Python 3.11 can only watch every function of a thread, which makes Python code slower.
+SLOWS_ALL_CODE = sys.version_info < (3, 12)
+
 _lock = threading.Lock()
 _blocks: collections.Counter[int] = collections.Counter()
 _watchers: dict[int, Watcher] = {}  # by the id of the code, whose own hash is slow
 
 
 @contextlib.contextmanager
-def watching(watcher: Watcher) -> Iterator[None]:
-    """Runs `watcher` while any such block is open. A function has one watcher."""
-    key = id(watcher.code)
+def watching(*watchers: Watcher) -> Iterator[None]:
+    """Runs `watchers` while any such block is open. A function has one watcher."""
     with _lock:
-        _watchers[key] = watcher
-        _blocks[key] += 1
-        if _blocks[key] == 1:
-            _set_events(watcher.code, True)
+        for watcher in watchers:
+            key = id(watcher.code)
+            _watchers[key] = watcher
+            if not _blocks[key]:
+                _set_events(watcher.code, True)
+            _blocks[key] += 1
     try:
         with _in_this_thread():
             yield
     finally:
         with _lock:
-            _blocks[key] -= 1
-            if not _blocks[key]:
-                _set_events(watcher.code, False)
+            for watcher in watchers:
+                _blocks[id(watcher.code)] -= 1
+                if not _blocks[id(watcher.code)]:
+                    _set_events(watcher.code, False)
 
 
 if sys.version_info >= (3, 12):
     _in_this_thread = contextlib.nullcontext
+
+    def pause() -> None:
+        """Lets this thread go unwatched until `resume`, where that makes it faster."""
+
+    def resume() -> None:
+        """Undoes `pause`."""
 
     def _set_events(code: CodeType, on: bool) -> None:
         events = sys.monitoring.events
@@ -72,7 +83,16 @@ if sys.version_info >= (3, 12):
             returning(sys._getframe(1))
 
 else:
-    # Python 3.11 has only a hook for all functions, for each thread, which slows Python code down.
+    _paused = threading.local()
+
+    def pause() -> None:
+        if sys.getprofile() is _profile:
+            sys.setprofile(None)
+            _paused.now = True
+
+    def resume() -> None:
+        if vars(_paused).pop("now", False):
+            sys.setprofile(_profile)
 
     def _set_events(code: CodeType, on: bool) -> None:
         if not on:
@@ -82,6 +102,7 @@ else:
 
     @contextlib.contextmanager
     def _in_this_thread() -> Iterator[None]:
+        resume()
         if sys.getprofile() is not None:  # an outer block, or a profiler that must keep its hook
             yield
             return
@@ -89,6 +110,7 @@ else:
         try:
             yield
         finally:
+            resume()
             if sys.getprofile() is _profile:
                 sys.setprofile(None)
 

@@ -23,8 +23,7 @@ class Carry:
 
 def changed_in_loops(program: Program, min_bytes: int) -> list[Value]:
     """Each array of at least this size that a loop carries and changes, outer loops first."""
-    joins = (x for x in program.flow.values if x.op == "join" and x.instruction.opcode == "while")
-    return [x for x in joins if x.shape.nbytes >= min_bytes and _loop_of(x)]
+    return [x for x in program.flow.values if x.carried_by and x.shape.nbytes >= min_bytes]
 
 
 def judge_carries(program: Program) -> list[Carry]:
@@ -39,24 +38,18 @@ def judge_carries(program: Program) -> list[Carry]:
     return carries
 
 
-def _loop_of(carry: Value) -> Loop | None:
-    """The loop that makes the next value of `carry`, or None if that is just passed on."""
-    inner = carry.operands[-1].loops[len(carry.loops) :]
-    return inner[0] if inner else None
-
-
 def _iterations(carry: Value) -> int:
     """How many iterations a call makes of the loop of `carry`."""
-    loop = _loop_of(carry)
+    loop = carry.carried_by
     return carry.runs * loop.iterations if loop else 0
 
 
 def _judge(program: Program, old: Value) -> Carry:
     new, size = old.operands[-1], old.shape.size
-    held = program.tracker.holders(old, within=_loop_of(old))
+    held = program.tracker.holders(old, within=old.carried_by)
     path = follow.moves_into(new, {x: n for x, n in held.items() if x is not old})
     is_edited = any(x.op in {*WRITES, *follow.MASKS, "concatenate", "gather"} for x in path)
-    if not is_most(held.get(new, 0), size) or not is_edited:
+    if not is_most(follow.held_for(new, old, held), size) or not is_edited:
         return Carry(old, [], Finding(causes.IN_PLACE))
     whole = old.shape.nbytes * _iterations(old)
     findings: list[Finding] = []
@@ -69,7 +62,7 @@ def _judge(program: Program, old: Value) -> Carry:
     turned = [x for x in held if x not in costs and follow.is_transposed(x, held)]
     if is_a_pass(sum(x.written for x in turned), whole) and not _is_refilled(old, path):
         readers = _readers(turned, held) or turned
-        findings.append(Finding(causes.TRANSPOSED, turned, (readers[0].operation,), readers))
+        findings.append(Finding(causes.TRANSPOSED, turned, (readers[0].operation,), _near(readers)))
     if not findings:
         return Carry(old, path, Finding(causes.IN_PLACE))
     every_cost = dict.fromkeys(x for finding in findings for x in finding.costs)
@@ -84,7 +77,7 @@ def _is_refilled(carry: Value, path: list[Value]) -> bool:
 
 def _stacks(program: Program, old: Value, held: Held) -> Iterator[Finding]:
     """Each stack of versions of `old` that the loop saves for its backward pass."""
-    loop, size = _loop_of(old), old.shape.size
+    loop, size = old.carried_by, old.shape.size
     for write in program.flow.values[old.number :]:
         if write.op != "dynamic-update-slice" or loop not in write.loops:
             continue
@@ -95,15 +88,26 @@ def _stacks(program: Program, old: Value, held: Held) -> Iterator[Finding]:
         if not is_itself and not follow.feeds_elementwise(old, saved):
             continue
         stacked = program.tracker.holders(write)
-        reads = [x for x in _readers(list(stacked), stacked) if x.is_gradient and x.loops]
-        if reads := [x for x in reads if loop not in x.loops]:
-            details = program.source([old]), reads[0].operation, program.source(reads)
+        reads = [x for x in _readers(list(stacked), stacked) if _is_backward(x, loop)]
+        if reads:
+            near = _near(reads)
+            details = program.source([old]), reads[0].operation, program.source(near)
             cause = causes.STACKED if is_itself else causes.STACKED_RESULT
-            yield Finding(cause, [write], details, reads)
+            yield Finding(cause, [write], details, near)
+
+
+def _is_backward(value: Value, forward: Loop | None) -> bool:
+    return bool(value.loops) and forward not in value.loops and value.loops[-1].is_backward
+
+
+def _near(readers: list[Value]) -> list[Value]:
+    """Values with the line of `readers`. A product that XLA has reshaped has lost its own."""
+    later = follow.reach_all(readers, lambda x: [] if x.has_line else x.users)
+    return [x for x in later if x.has_line and x.op != "join"] or readers
 
 
 def _readers(values: list[Value], held: Held) -> list[Value]:
     """The operations that compute on the data in `values`, in the order of the program."""
     later = follow.reach_all(values, lambda x: filter(held.get, x.users))
-    readers = {user for x in later for user in x.users if user not in held and user.op_name}
+    readers = {user for x in later for user in x.users if user not in held}
     return sorted(readers, key=lambda x: x.number)

@@ -105,7 +105,7 @@ def _in_backward_loop(
 def _unexplained(
     program: Program, cause: causes.Cause, suspects: list[Value], costs: list[Value]
 ) -> Finding:
-    named = [x for x in suspects if x.op_name and x.op != "parameter"] or suspects
+    named = [x for x in suspects if x.has_line] or suspects
     return Finding(cause, costs, (named[0].operation, program.source(named)), named)
 
 

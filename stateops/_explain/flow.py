@@ -34,6 +34,7 @@ class Loop:
 
     iterations: int = 1
     is_counted: bool = False
+    is_backward: bool = False  # whether it is, or is inside, a backward pass
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -73,7 +74,22 @@ class Value:
     @property
     def operation(self) -> str:
         """What messages call it: JAX's primitive if the program names one, or else HLO's."""
-        return self.op_name.rpartition("/")[2].partition(";")[0] or self.op
+        primitive = self.op_name.rpartition("/")[2].partition(";")[0]
+        # What XLA makes itself has no name, or that of the loop around it.
+        return self.op if primitive in ("", "while", "cond", "closed_call") else primitive
+
+    @property
+    def has_line(self) -> bool:
+        """Whether it has a source line of its own."""
+        return self.op != "parameter" and self.op_name.endswith(f"/{self.operation}")
+
+    @property
+    def carried_by(self) -> Loop | None:
+        """The loop that carries it and changes it, if it is such a join."""
+        if self.op != "join" or self.instruction.opcode != "while":
+            return None
+        inner = self.operands[-1].loops[len(self.loops) :]
+        return inner[0] if inner else None
 
     @property
     def is_counted(self) -> bool:
@@ -211,7 +227,7 @@ class Flow:
         return _map(lambda s, _: add(op, s, operands), shape)
 
     def _loop(self, instruction: Instruction, carry: Any, loops: tuple[Loop, ...]) -> None:
-        loop = Loop()
+        loop = Loop(is_backward="transpose(" in instruction.find(r'op_name="([^"]*)"'))
         test, body = (
             self._call(instruction.called(part)[0], [carry], (*loops, loop), False)
             for part in ("condition", "body")

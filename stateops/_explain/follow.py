@@ -50,7 +50,9 @@ class Tracker:
         while queue:
             _, value = heapq.heappop(queue)
             queued.remove(value)
-            for user in value.users:
+            # What follows a loop depends on its last iteration too.
+            after = (y for x in value.users if x.carried_by and x in held for y in x.users)
+            for user in (*value.users, *after):
                 if within and within not in user.loops:
                     continue
                 count = min(self._carried(user, held), user.shape.size)
@@ -89,7 +91,7 @@ class Tracker:
 
     def _carried(self, value: Value, held: Held) -> int:
         op, operands = value.op, sources(value)
-        counts = [held.get(operand, 0) for operand in operands]
+        counts = [held_for(operand, value, held) for operand in operands]
         if not any(counts):
             return 0
         if op in ("bitcast", "bitcast-convert", "all-gather"):
@@ -136,6 +138,14 @@ class Tracker:
             update, {x: n for x, n in held.items() if x.shape.size < write.shape.size}
         )
         return any(x in held and usual.certain for row in rows for x, usual in self._kept(row))
+
+
+def held_for(operand: Value, user: Value, held: Held) -> int:
+    """The count of `operand` as `user` sees it: a loop may replace what it started with."""
+    count = held.get(operand, 0)
+    if count and (loop := operand.carried_by) and loop not in user.loops:
+        return min(count, held.get(operand.operands[-1], 0))
+    return count
 
 
 def _continues(user: Value, value: Value) -> bool:

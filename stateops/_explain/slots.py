@@ -61,7 +61,7 @@ def state_of(call: LoweredCall, program: Program) -> list[Slot]:
         is_guessed = argument not in declared and (call.is_plain or not slots[0].donated)
         if is_guessed and _is_gradient(program, slots):
             continue
-        if any(_is_state(program, slot) for slot in slots):
+        if any(is_state(program, slot) for slot in slots):
             state += slots
     return [] if all(slot.role == "spare" for slot in state) else state
 
@@ -70,7 +70,7 @@ def _argument_and_role(slot: Slot) -> tuple[int | str, Role]:
     return slot.argument, slot.role
 
 
-def _is_state(program: Program, slot: Slot) -> bool:
+def is_state(program: Program, slot: Slot) -> bool:
     """Whether this leaf shows that its argument is state, and not an input of a like shape."""
     if slot.role == "state":
         return True

@@ -40,14 +40,17 @@ class Source(NamedTuple):
         return short_source(self.line) if self.line else "a line that the program doesn't name"
 
 
-def source_of(stacks: Iterable[Iterable[Frame]]) -> Source:
-    """From the first of `stacks` that reaches the user's code. Each starts innermost."""
+def source_of(stacks: Iterable[Iterable[Frame]], through_steps: bool = False) -> Source:
+    """From the first of `stacks` that reaches the user's code. Each starts innermost.
+
+    A stack ends where `explain` or a step of ours called the function, unless `through_steps`.
+    """
     fallback = Source()
     for stack in stacks:
         libraries: dict[str, str] = {}
         own = None
         for file, line in stack:
-            if file.startswith(_CALLERS):
+            if file.startswith(_CALLERS) and not through_steps:
                 break
             if file.startswith(_HIDDEN):
                 continue

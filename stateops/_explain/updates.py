@@ -66,6 +66,7 @@ class Updates:
         self._program, self._updates, self._state = program, updates, state
         self._paths = {update.old: path for path, update in updates.items()}
         self._faulty = {carry.value: carry.finding for carry in carries if carry.finding.costs}
+        self._within_carries = {x for carry in carries for x in carry.path if x.loops}
 
     def finding(self, update: Update) -> Finding:
         return (
@@ -138,11 +139,13 @@ class Updates:
         writes = [x for x in path if x.op in WRITES]
         returned = [x for x in copies if x in program.results and x not in self._state]
         costs = [x for x in dict.fromkeys([*path, *(copies if writes else returned)]) if x.stored]
-        costs += [x for x in writes if program.tracker.rewrites_old_rows(x, held)]
-        extra = sum(x.written for x in costs)
         # A part that is cut out to be written to grows with the leaf, however small its share.
         parts = (x for x in writes if x.shape.size < old.shape.size)
         is_cut_out = any(follow.writes_onto(x, old, held) for x in parts)
+        if not is_cut_out:  # a row for each iteration would add up, in a long enough loop
+            costs = [x for x in costs if x not in self._within_carries]
+        costs += [x for x in writes if program.tracker.rewrites_old_rows(x, held)]
+        extra = sum(x.written for x in costs)
         if is_a_pass(extra, old.shape.nbytes) or (
             is_cut_out and extra >= max(program.options.min_bytes, 1)
         ):

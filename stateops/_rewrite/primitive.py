@@ -37,7 +37,7 @@ def with_rewritten_body(operands: Sequence[object], params: Params) -> Params:
     if not rewrites.may_apply:
         return params
     # Finding the target costs more than the rest of a call.
-    placement = jax.sharding.get_abstract_mesh(), params["out_shardings"], *_shardings(operands)
+    placement = jax.sharding.get_abstract_mesh(), params["out_shardings"], shardings_of(operands)
     if placement not in rewrites.targets:
         rewrites.targets[placement] = target_of_jit(operands, params)
     return params | {"jaxpr": _rewritten(jaxpr, rewrites.targets[placement])}
@@ -54,18 +54,19 @@ def target_of_jit(operands: Sequence[object], params: Params) -> Target:
     return target_of(*(x for x in operands if isinstance(x, Array)), *placed)
 
 
-def has_large_values(jaxpr: Jaxpr) -> bool:
+def has_large_values(jaxpr: Jaxpr, min_bytes: int = LARGE_BYTES) -> bool:
     """Whether `jaxpr` takes or makes, at any depth, an array that is worth not copying."""
     jaxpr = compat.open_jaxpr(jaxpr)
     made = (var for eqn in jaxpr.eqns for var in eqn.outvars)
     for var in (*jaxpr.constvars, *jaxpr.invars, *made):
-        if hasattr(var.aval, "dtype") and nbytes(var.aval) >= LARGE_BYTES:
+        if hasattr(var.aval, "dtype") and nbytes(var.aval) >= min_bytes:
             return True
-    return any(map(has_large_values, subjaxprs(jaxpr)))
+    return any(has_large_values(inner, min_bytes) for inner in subjaxprs(jaxpr))
 
 
-def _shardings(operands: Sequence[object]) -> set[object]:
-    return {getattr(x, "sharding", None) for x in operands}
+def shardings_of(operands: Sequence[object]) -> frozenset[object]:
+    """A key for where `operands` are."""
+    return frozenset([getattr(x, "sharding", None) for x in operands])
 
 
 @dataclasses.dataclass

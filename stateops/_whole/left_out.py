@@ -42,8 +42,7 @@ def noticing_left_out(block: str, listener: Listener) -> Iterator[None]:
             f"stateops.{block.removesuffix('_all')} on the function."
         )
     entry = threading.current_thread(), listener
-    jits, compiled = _watchers()
-    with watching(jits), watching(compiled):
+    with watching(*_watchers()):
         with _lock:
             _listeners.append(entry)
             # Other threads now miss the C++ cache once for each program, and so are seen.

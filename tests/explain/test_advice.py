@@ -44,7 +44,7 @@ def test_each_leaf_gets_its_own_answer():
 def test_a_step_that_has_it_is_not_told_to_add_it():
     step = so.in_place(lambda x, i: jnp.roll(guarded(x, i), 1, axis=0))
     (leaf,) = so.explain(step, X, 3).leaves
-    assert leaf.remedy.endswith("rewrites only a part of this update.")
+    assert leaf.remedy.endswith("doesn't remove this cost.")
 
 
 def test_a_buffer_that_the_step_makes_is_covered():

@@ -162,7 +162,7 @@ def test_a_copy_made_for_a_reshape_names_it():
         return buffer.ravel().at[i].set(1).reshape(buffer.shape), None
 
     (leaf,) = so.explain(step, BUFFER, 3).leaves
-    assert (leaf.verdict, leaf.remedy.split(",")[0]) == ("copied", "A reshape")
+    assert leaf.verdict == "copied" and "A reshape" in leaf.remedy and "read" not in leaf.remedy
 
 
 def test_the_source_is_never_the_call_of_explain():

@@ -91,4 +91,7 @@ def test_the_data_is_plain(report):
         "in_loop": False,
         "source": None,
         "remedy": None,
+        "library": [],
+        "per_iteration": False,
+        "cured_bytes": 0,
     }

@@ -7,6 +7,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import traps
 from helpers import mesh_of
@@ -82,9 +83,72 @@ def masked_by_at(buffers, i, row):
     return jax.vmap(lambda x, p: so.at(x)[i].set(row, where=p))(buffers, row[: len(buffers)] > 0)
 
 
-def sparse_sgd(x, i, row):
-    ids = i + jnp.arange(8)
-    return x.at[ids].add(-jax.grad(jnp.std)(x[ids]))
+ADAGRAD = optax.adagrad(0.1)
+
+
+def lookups(i):
+    return i + jnp.array([0, 1, 1, 1, 5, 0, 7, 2])
+
+
+def dense_training(state, i, row):
+    table, sums = state
+    updates, sums = ADAGRAD.update(jax.grad(lambda x: (x[lookups(i)] * row).std())(table), sums)
+    return (table + updates, sums), None
+
+
+def training_by_rows(state, i, row):
+    ids, at = jnp.unique(lookups(i), size=8, fill_value=len(state[0]), return_inverse=True)
+    rows = jax.tree.map(lambda x: so.at(x)[ids].get(mode="fill", fill_value=1), state)
+    updates, sums = ADAGRAD.update(jax.grad(lambda x: (x[at] * row).std())(rows[0]), rows[1])
+    new = rows[0] + updates, sums
+    return jax.tree.map(lambda x, rows: x.at[ids].set(rows, mode="drop"), state, new), None
+
+
+def data_parallel(replicated):
+    def step(x, ids):
+        if not replicated:
+            return x - jax.grad(lambda x: x[ids].std())(x)
+        ids = lax.with_sharding_constraint(ids, NamedSharding(mesh_of(), P()))
+        return x.at[ids].add(-jax.grad(jnp.std)(x[ids]))
+
+    return step
+
+
+def through_a_loop(read, write=through_at):
+    """The gradient of a loop in which each new row comes from `read(rows, i)`."""
+
+    def loss(gain):
+        def tick(rows, i):
+            return write(rows, i, jnp.tanh(gain * read(rows, i, gain) + 1)), None
+
+        return (lax.scan(tick, jnp.zeros(X.shape), jnp.arange(6))[0] ** 2).sum()
+
+    return jax.grad(loss)
+
+
+def one_row(rows, i, gain):
+    return so.at(rows)[i // 2].get()
+
+
+def attending(spec):
+    axis = spec.index("t")
+
+    def generate(q):
+        def token(i, carry):
+            cache, q = carry
+            cache = lax.dynamic_update_index_in_dim(cache, q, i, axis)
+            weights = jax.nn.softmax(jnp.einsum(f"bhd,{spec}->bht", q, cache))
+            return cache, q + weights[..., :64]
+
+        shape = [{"b": 2, "t": 256, "h": 4, "d": 64}[x] for x in spec]
+        return lax.fori_loop(0, 5, token, (jnp.zeros(shape), q.reshape(2, 1, 64).repeat(4, 1)))[1]
+
+    return generate
+
+
+def by_origins(state, i, row):
+    rows, origins = state
+    return (put(rows, i, row), origins[::-1]), None
 
 
 # For each cause: the step that fails with it, that step with the remedy applied, and the arguments.
@@ -143,7 +207,8 @@ CASES = {
         by_kernel(None),
         (X.update(dtype=jnp.float8_e4m3fn), 3, ROW),
     ),
-    "MASKED": lambda: trap("vmap of cond", traps.on_buffer(masked_by_at)),
+    "MASKED": lambda: trap("mask"),
+    "MASKED_BY_VMAP": lambda: trap("vmap of cond", traps.on_buffer(masked_by_at)),
     "SPREAD": lambda: (
         lambda x, i, row: x.at[i].divide(row),
         lambda x, i, row: x.at[i].set(x[i] / row),
@@ -157,9 +222,43 @@ CASES = {
         ARGS,
     ),
     "DENSE_GRADIENT": lambda: (
-        lambda x, i, row: x - jax.grad(lambda x: x[i + jnp.arange(8)].std())(x),
-        sparse_sgd,
-        ARGS,
+        dense_training,
+        training_by_rows,
+        ((X, jax.eval_shape(ADAGRAD.init, X)), 3, ROW),
+    ),
+    "REDUCED_GRADIENT": lambda: (
+        data_parallel(replicated=False),
+        data_parallel(replicated=True),
+        (
+            ShapeDtypeStruct((8192, 32), jnp.float32, sharding=NamedSharding(mesh_of(), P())),
+            ShapeDtypeStruct((8,), jnp.int32, sharding=NamedSharding(mesh_of(), P("x"))),
+        ),
+    ),
+    "STACKED": lambda: (
+        through_a_loop(lambda rows, i, gain: jnp.tile(gain, 8) @ rows),
+        through_a_loop(one_row),
+        (ROW,),
+    ),
+    "STACKED_RESULT": lambda: (
+        through_a_loop(lambda rows, i, gain: jnp.exp(rows).mean(0)),
+        through_a_loop(lambda rows, i, gain: jnp.exp(one_row(rows, i, gain))),
+        (ROW,),
+    ),
+    "GRADIENT_OF_MASK": lambda: (
+        through_a_loop(one_row, lambda x, i, row: jnp.where(row[0] > 0, put(x, i, row), x)),
+        through_a_loop(one_row, lambda x, i, row: so.at(x)[i].set(row, where=row[0] > 0)),
+        (ROW,),
+    ),
+    "GRADIENT_PASS": lambda: (
+        through_a_loop(lambda rows, i, gain: rows[i // jnp.arange(1, 3)].sum(0)),
+        through_a_loop(lambda rows, i, gain: so.at(rows)[i // jnp.arange(1, 3)].get().sum(0)),
+        (ROW,),
+    ),
+    "TRANSPOSED": lambda: (attending("bthd"), attending("bhtd"), (ROW,)),
+    "REORDERED": lambda: (
+        lambda s, i, row: ((put(s[0], i, row)[s[1]], s[1]), None),
+        by_origins,
+        ((X, ShapeDtypeStruct((1024,), jnp.int32)), 3, ROW),
     ),
     "RESTACKED": lambda: trap("scan xs and ys"),
     "SHIFTED": lambda: trap("roll"),
@@ -169,6 +268,7 @@ CASES = {
 }
 # Those that fail nothing, that only a TPU has, or that ask for no change to the step.
 WITHOUT_A_FIX = {"IN_PLACE", "UNCHANGED", "CREATED", "SPARE", "STAGED", "UNREADABLE"}
+WITHOUT_A_FIX |= {"UNEXPLAINED_COPY", "UNEXPLAINED_PASS"}
 
 
 def explained(step, args):
@@ -186,10 +286,17 @@ def test_every_remedy_has_a_case():
 @pytest.mark.sweep(5)
 def test_the_remedy_makes_the_step_pass(name):
     faulty, fixed, args = CASES[name]() or pytest.skip("this XLA runs the step in place")
-    remedy = re.escape(getattr(causes, name).remedy).replace(r"\{\}", ".+")
+    remedy = re.escape(getattr(causes, name).remedy).replace(r"\{\}", ".*")
     report = explained(faulty, args)
     assert any(not x.ok and re.search(remedy, x.remedy) for x in report.leaves), report
     assert explained(fixed, args)
+
+
+def test_the_advice_on_sparse_gradients_gives_the_same_weights_when_ids_repeat():
+    table = jax.random.normal(jax.random.key(0), (16, 4))
+    args = (table, ADAGRAD.init(table)), 3, jnp.arange(4.0)
+    found, expected = (jax.jit(step)(*args) for step in (training_by_rows, dense_training))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-5), found, expected)
 
 
 @pytest.mark.parametrize("setting", ["jax_disable_jit", "jax_debug_nans", "jax_debug_infs"])

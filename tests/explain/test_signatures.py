@@ -1,6 +1,7 @@
 """Which arguments `explain` takes for state, in steps of any signature and from any compiler."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax import ShapeDtypeStruct, lax
 from versions import needs_nnx, nnx
 
 import stateops as so
+from stateops.optax import lazy
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -152,7 +154,7 @@ def test_a_buffer_that_a_step_makes_and_copies_in_a_loop_fails():
     assert (local.ok, local.verdict, local.in_loop) == (False, "copied", True)
     assert local.path.startswith("<loop carry") and local.extra_bytes >= 100 * local.nbytes
     assert __file__ in local.source and "updated array" in local.remedy
-    assert verdicts(training_run(sample_first=False), ROW) == {"state": "in place"}
+    assert list(verdicts(training_run(sample_first=False), ROW).values()) == ["in place"] * 2
 
 
 @pytest.mark.parametrize(("write", "verdict"), [(put, "in place"), (roll, "rewritten")])
@@ -172,12 +174,36 @@ def embedding_step(tx):
     return step, BUFFER, jax.eval_shape(tx.init, BUFFER)
 
 
-@pytest.mark.parametrize(("tx", "rows"), [(optax.adam(0.1), 8), (optax.sgd(0.1), 64)])
-def test_a_sparse_gradient_that_fails_nothing_is_listed_with_its_fix(tx, rows):
+@pytest.mark.parametrize(
+    ("tx", "rows", "advice"),
+    [
+        (optax.adam(0.1), 8, "stateops.optax.lazy .* changes the arithmetic"),
+        (optax.sgd(0.1, momentum=0.9), 8, "stateops.optax.lazy"),
+        (optax.sgd(0.1), 64, "merge repeated ids"),
+    ],
+    ids=["adam", "momentum", "sgd"],
+)
+def test_a_sparse_gradient_that_fails_nothing_is_listed_with_its_fix(tx, rows, advice):
     report = so.assert_in_place(*embedding_step(tx), jnp.arange(rows))
     (listed,) = [x for x in report.temporaries if x.operation == "gradient"]
     assert listed.path == "state" and __file__ in listed.source
-    assert ".at[ids].add" in listed.remedy and ".at[ids].add" in str(report)
+    assert re.search(advice, listed.remedy) and listed.remedy in " ".join(str(report).split())
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.1)),
+        optax.chain(optax.clip(1.0), optax.adagrad(0.1)),
+        optax.apply_if_finite(optax.sgd(0.1), 3),
+        lazy(optax.adam(0.1)),
+    ],
+    ids=["clipped", "adagrad", "if finite", "lazy adam"],
+)
+def test_a_dense_gradient_fails_if_the_optimiser_leaves_the_other_rows(tx):
+    table, *_ = so.explain(*embedding_step(tx), jnp.arange(8)).leaves
+    assert (table.ok, table.verdict) == (False, "rewritten")
+    assert "The gradient is as large as the table" in table.remedy
 
 
 def test_strictness_fails_any_sparse_gradient_under_sgd():

@@ -10,7 +10,7 @@ from hypothesis import given
 from strategies import segments
 
 import stateops as so
-from stateops import __main__ as command
+from stateops._cli import check as command
 from stateops._native import library
 
 

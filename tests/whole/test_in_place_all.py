@@ -52,7 +52,9 @@ def programs():
     """The jaxprs that run inside and hold the buffer in a loop."""
     seen = []
 
-    def observe(_, params, __):
+    def observe(primitive, _, params):
+        if primitive.name != "jit":
+            return
         text = params["jaxpr"].pretty_print(use_color=False)
         if "512,64]" in text and ("scan[" in text or "while[" in text):
             seen.append(params["jaxpr"])

@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from stateops import __main__ as command
+from stateops._cli import check as command
 from stateops._ops.ragged_copy import scatter
 
 
