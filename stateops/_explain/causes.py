@@ -188,7 +188,7 @@ GRADIENT_OF_MASK = Cause(
 )
 GRADIENT_PASS = Cause(
     "rewritten",
-    "The backward pass of the loop at {} goes over all of it in every iteration, for {} at {}: "
+    "The gradient of the loop at {} goes over all of it in every iteration, for {} at {}: "
     "read and write it with stateops.at, whose derivatives touch only their rows.",
 )
 GATHERED = Cause(

@@ -54,8 +54,8 @@ def copied(program: Program, buffer: Value, path: list[Value], costs: list[Value
         if is_read:
             return Finding(causes.OLD_VALUE_LIVES, costs)
     elif backward := [x for x in writes if x.is_gradient]:
-        if not program.is_ours(backward):
-            return Finding(causes.GRADIENT_OF_WRITES, costs)
+        if plain := [x for x in backward if not program.is_ours([x])]:
+            return Finding(causes.GRADIENT_OF_WRITES, costs, blamed=plain)
     elif is_read:
         return Finding(causes.OLD_VALUE_LIVES_IN_LOOP, costs)
     return _unexplained(program, causes.UNEXPLAINED_COPY, [*writes, *path, *costs], costs)
@@ -76,8 +76,10 @@ def _converted(
 def _combined(program: Program, buffer: Value, masks: list[Value], costs: list[Value]) -> Finding:
     """Why an elementwise operation that changes little goes over all of `buffer`."""
     changes = {x: usual for x in masks if (usual := program.tracker.sparse_change(x))}
-    if buffer.op == "join" and buffer.is_gradient:
-        return _in_backward_loop(program, buffer, masks, costs)
+    # Differentiating `.at[rows].set` adds a mask of the rows, to the forward pass too.
+    is_added = any(x.op == "select" and not usual.is_mask for x, usual in changes.items())
+    if buffer.op == "join" and (buffer.is_gradient or (is_added and "jvp(" in buffer.op_name)):
+        return _in_gradient_of_loop(program, buffer, masks, costs)
     if changes and all(x.is_gradient for x in changes.values()):
         is_reduced = any(x.is_reduced for x in changes.values())
         return Finding(causes.REDUCED_GRADIENT if is_reduced else causes.DENSE_GRADIENT, costs)
@@ -87,11 +89,12 @@ def _combined(program: Program, buffer: Value, masks: list[Value], costs: list[V
     return Finding(causes.MASKED_BY_VMAP if is_mapped else causes.MASKED, costs)
 
 
-def _in_backward_loop(
+def _in_gradient_of_loop(
     program: Program, carry: Value, masks: list[Value], costs: list[Value]
 ) -> Finding:
     loop = program.source([carry])
-    if choices := [x for x in masks if follow.is_choice(x) and not program.is_ours([x])]:
+    chosen = (x for x in masks if follow.is_choice(x) and not program.tracker.sparse_change(x))
+    if choices := [x for x in chosen if not program.is_ours([x])]:
         return Finding(causes.GRADIENT_OF_MASK, costs, (loop,), choices)
     # The sum of cotangents has no line of its own, but what it adds does.
     terms = [y for x in masks for y in x.operands if y.op in WRITES and y.op_name]

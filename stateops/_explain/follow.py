@@ -228,16 +228,28 @@ def _changes_layout(copy: Value) -> bool:
 
 def old_value_is_used(write: Value, within: tuple[Loop, ...], results: Container[Value]) -> bool:
     """Whether a version from before `write` is read `within` some loops, or is in `results`."""
-    restates = ("bitcast", "copy")
     earlier = [x for x in _beneath(write.operands[0]) if x.loops[: len(within)] == within]
     starts = [write.operands[0], *earlier, *(x.operands[0] for x in earlier if x.operands)]
-    for version in reach_all(starts, lambda x: (y for y in x.users if y.op in restates)):
-        readers = (x for x in version.users if x.op not in restates and not _continues(x, version))
-        if any(x.op != "join" and x.loops[: len(within)] == within for x in readers):
+    for version in reach_all(starts, lambda x: filter(_restates, x.users)):
+        readers = (x for x in version.users if not _restates(x) and not _continues(x, version))
+        readers = (x for x in readers if x.op != "join" and x.loops[: len(within)] == within)
+        if not all(_only_feeds(x, write) for x in readers):
             return True
         if version in results and version.op != "join":
             return True
     return False
+
+
+def _restates(value: Value) -> bool:
+    """Whether it is its operand again: a view, a copy, or what a loop only reads."""
+    return value.op in ("bitcast", "copy") or (value.op == "join" and value.operands[-1] is value)
+
+
+def _only_feeds(read: Value, write: Value) -> bool:
+    """Whether `read` is only for `write`, as is the row that stays if an index is out of bounds."""
+    later = reach(read, lambda x: [] if x.op in (*WRITES, "join") else x.users)
+    ends = (x for x in later if x.op in (*WRITES, "join") or not x.users)
+    return all(x is write for x in ends)
 
 
 def branches(path: list[Value]) -> bool:

@@ -8,7 +8,7 @@ from stateops._explain.follow import Held
 from stateops._explain.judge import Verdicts
 from stateops._explain.program import Program
 from stateops._explain.slots import Slot
-from stateops._explain.thresholds import is_most
+from stateops._explain.thresholds import FEW, is_most
 
 
 def find_temporaries(program: Program, verdicts: Verdicts) -> list[Temporary]:
@@ -67,12 +67,12 @@ def _is_lookup(value: Value, held: Held, table: Value) -> bool:
 def _gradients(
     program: Program, state: dict[Slot, Value], large: list[Value]
 ) -> dict[Value, Temporary]:
-    """Those of `large` that are the gradient of a table of which a batch touches a few rows."""
+    """The gradients of tables of which a batch touches a few rows."""
     shapes = {old.shape.dims for old in state.values()}
+    alone = [x for x in large if x.shape.dims in shapes and program.tracker.is_sparse_gradient(x)]
+    merged = [x for x in program.flow.values if x.shape.dims in shapes and _is_added_to_a_moment(x)]
     found = {}
-    for value in large:
-        if value.shape.dims not in shapes or not program.tracker.is_sparse_gradient(value):
-            continue
+    for value in alone or [x for x in merged if x.shape.nbytes >= program.options.min_bytes]:
         alike = [slot for slot, old in state.items() if old.shape.dims == value.shape.dims]
         tables = [slot for slot in alike if _is_looked_up(state[slot], program)] or alike
         old, new = state[tables[0]], tables[0].new(program)
@@ -82,7 +82,7 @@ def _gradients(
         found[value] = Temporary(
             tables[0].path,
             "gradient",
-            value.written,
+            value.shape.nbytes * value.runs,
             bool(value.loops),
             line,
             remedy,
@@ -90,6 +90,15 @@ def _gradients(
             not value.is_counted,
         )
     return found
+
+
+def _is_added_to_a_moment(write: Value) -> bool:
+    """Whether XLA has merged a sparse gradient into a sum with some decayed state."""
+    if write.op != "scatter" or write.operands[-1].shape.size > FEW * write.shape.size:
+        return False
+    sources = {x.op for x in follow.elementwise_sources(write.operands[0])}
+    is_decayed = {"multiply", "parameter"} <= sources <= {"multiply", "parameter", "broadcast"}
+    return is_decayed and any(x.is_gradient for x in (write, write.operands[-1]))
 
 
 def _is_looked_up(table: Value, program: Program) -> bool:

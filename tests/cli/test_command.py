@@ -28,7 +28,7 @@ with jax.set_mesh(jax.make_mesh((1,), ("x",))):
     for i in range(3):
         x = step(x, i)
 print(x.sum())
-exec(sys.argv[1])
+exec(compile(sys.argv[1], "end", "exec"))
 """
 
 
@@ -50,7 +50,8 @@ def test_a_script_sees_what_it_sees_under_python(tmp_path, target, end):
     expected = python(tmp_path, *args, END=end)
     found = python(tmp_path, "-m", "stateops", "run", *args, END=end)
     assert (found.returncode, found.stdout) == (expected.returncode, expected.stdout)
-    assert found.stderr.splitlines() == [x for x in expected.stderr.splitlines() if "runpy" not in x]
+    errors = [line for line in expected.stderr.splitlines() if "runpy" not in line]
+    assert found.stderr.splitlines() == errors
 
 
 @pytest.mark.parametrize(

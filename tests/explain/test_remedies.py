@@ -98,7 +98,7 @@ def dense_training(state, i, row):
 
 def training_by_rows(state, i, row):
     ids, at = jnp.unique(lookups(i), size=8, fill_value=len(state[0]), return_inverse=True)
-    rows = jax.tree.map(lambda x: so.at(x)[ids].get(mode="fill", fill_value=1), state)
+    rows = jax.tree.map(lambda x: x.at[ids].get(mode="clip"), state)
     updates, sums = ADAGRAD.update(jax.grad(lambda x: (x[at] * row).std())(rows[0]), rows[1])
     new = rows[0] + updates, sums
     return jax.tree.map(lambda x, rows: x.at[ids].set(rows, mode="drop"), state, new), None
@@ -250,8 +250,8 @@ CASES = {
         (ROW,),
     ),
     "GRADIENT_PASS": lambda: (
-        through_a_loop(lambda rows, i, gain: rows[i // jnp.arange(1, 3)].sum(0)),
-        through_a_loop(lambda rows, i, gain: so.at(rows)[i // jnp.arange(1, 3)].get().sum(0)),
+        through_a_loop(one_row, lambda x, i, row: put(x, i + jnp.arange(2), row)),
+        through_a_loop(one_row, lambda x, i, row: through_at(x, i + jnp.arange(2), row)),
         (ROW,),
     ),
     "TRANSPOSED": lambda: (attending("bthd"), attending("bhtd"), (ROW,)),
