@@ -15,8 +15,9 @@ nav:
       - Tutorial: tutorial.md
       - When to use stateops: choosing.md
   - Guides:
-      - Checking that a step is in place: in-place.md
+      - Finding hidden copies: explain.md
       - Removing hidden copies: rewrite.md
+      - Whole programs: whole-programs.md
       - Steps: steps.md
       - Operators: operators.md
       - Buffers: buffers.md

@@ -19,6 +19,7 @@ import sharded
 import steps
 import updates
 import verdicts
+import whole_programs
 from tqdm import tqdm
 
 SUITES = {
@@ -49,6 +50,7 @@ SUITES = {
     "nnx": layers.nnx_call,
     "verdicts": verdicts.growth,
     "analysis": verdicts.analysis,
+    "blocks": whole_programs.overhead,
     "in_place_traps": rewrites.cured_traps,
     "in_place_decode": rewrites.decode,
     "in_place_replay": rewrites.replay,
