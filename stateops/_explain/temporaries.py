@@ -26,7 +26,7 @@ def find_temporaries(program: Program, verdicts: Verdicts) -> list[Temporary]:
     found |= _gradients(program, state, large)
 
     # As a backstop, show scratch as large as a leaf even if nothing above explains it.
-    listed = [found[x] for x in large if x in found]
+    listed = [found[x] for x in sorted(found, key=lambda x: x.number)]
     rest = program.scratch - sum(x.shape.nbytes for x in stored if x in blamed or x in found)
     sizes = (old.shape.nbytes for old in state.values())
     if any(max(min_bytes, LARGE_BYTES) <= nbytes <= rest for nbytes in sizes):
