@@ -139,7 +139,7 @@ class _Worklist:
         while self._queue:
             value = self._queue.popleft()
             self._queued.remove(value)
-            if value.users and value.graph.output.alive:
+            if _is_used(value) and value.graph.output.alive:
                 return value
         return None
 
@@ -148,7 +148,7 @@ class _Worklist:
 
         It stops at those that are waiting already, so it costs no more than the visits do.
         """
-        pending = collections.deque(x for x in changed if x.users and _is_candidate(x))
+        pending = collections.deque(x for x in changed if _is_used(x) and _is_candidate(x))
         while pending:
             value = pending.popleft()
             if value in self._queued:
@@ -165,6 +165,14 @@ def _candidates(graph: Graph) -> Iterator[Value]:
         for body in node.bodies:
             yield from _candidates(body)
         yield from filter(_is_candidate, node.results)
+
+
+def _is_used(value: Value) -> bool:
+    """A carry may be used only inside its loop, as the cache is when a model generates text."""
+    node = value.node
+    if value.users or node is None or not node.alive:
+        return bool(value.users)
+    return value in node.results[: node.carries]
 
 
 def _is_candidate(value: Value) -> bool:

@@ -247,6 +247,7 @@ def shifted(c, x):
         [
             lambda: jnp.roll(x, c.choice([k, -k]), axis),
             lambda: jnp.roll(x, c.index(), axis),
+            lambda: jnp.roll(x, x.shape[-1]),
             lambda: jnp.roll(x, c.index(), c.axis(x)),
             lambda: jnp.concatenate([x[tail], rows], axis),
             lambda: jnp.concatenate([rows, x[head]], axis),

@@ -118,6 +118,11 @@ def test_a_loop_makes_no_copy_of_its_cache(step):
     assert_close(ours(*args), stock(*args), 1e-4)
 
 
+def test_a_cache_that_is_dropped_after_the_loop():
+    args = arguments(CACHE)
+    assert not copies_in_loops(compiled(so.in_place(lambda *xs: decoding(plain)(*xs)[1]), *args))
+
+
 def test_a_layer_that_a_scan_picks_is_copied_but_not_transposed():
     decode, args = decoding(scanned), arguments((LAYERS, *CACHE))
     ours = compiled(so.in_place(decode), *args)

@@ -41,6 +41,7 @@ PUSHES = {
     "roll": lambda x, row, i: jnp.roll(x, 1, 0).at[0].set(row),
     "roll back": lambda x, row, i: jnp.roll(x, -2, 0).at[-1].add(row),
     "traced roll": lambda x, row, i: jnp.roll(x, 500 * i - 2000, 0).at[i].set(row),
+    "flat roll": lambda x, row, i: jnp.where(row[0] > 0, jnp.roll(x, WIDTH).at[0].set(row), x),
     "append": lambda x, row, i: jnp.concatenate([x[1:], row[None]]),
     "prepend": lambda x, row, i: jnp.vstack([row, x[:-1]]),
     "append and cut": lambda x, row, i: jnp.concatenate([x, row[None]])[-ROWS:],

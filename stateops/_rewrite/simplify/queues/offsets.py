@@ -9,16 +9,18 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from stateops._rewrite.ir.axes import reshaped_axis
 from stateops._rewrite.ir.control import Carry, add_branch_result, add_carry, captured_from
 from stateops._rewrite.ir.from_jaxpr import emit, emit_all
 from stateops._rewrite.ir.graph import LOOPS, Missed, Node, Value
 from stateops._rewrite.ir.layers import Layer
 from stateops._rewrite.ir.readers import branch_origins, readers_in
 from stateops._rewrite.ir.thresholds import is_amortised, iterations
-from stateops._rewrite.ir.values import views
+from stateops._rewrite.ir.values import varies, views
 from stateops._rewrite.ir.versions import (
     NESTED_SELECTS,
     Reach,
@@ -174,10 +176,14 @@ class _Offsets:
             states = [state if x is step.old else self._fresh(x, step.node) for x in cases]
 
         def chosen() -> list[Array]:
-            lanes = Windows(self._queue.shape, self._queue.offset_shape, {}, lax.full((1,), True))
+            shape, axes = self._queue.shape, varies(which)
+            sizes = tuple(n if axis in axes else 1 for axis, n in enumerate(step.new.shape))
+            lanes = {reshaped_axis(step.new.shape, axis, shape) for axis in axes}
+            choice = Windows(step.new.shape, sizes, {}, lax.full((1,), True)).sample(which)
+            choice = choice.reshape([n if axis in lanes else 1 for axis, n in enumerate(shape)])
             return [
-                lax.select_n(which.load(), *(x.stored.load() for x in states)),
-                lax.select_n(lanes.sample(which)[0], *(x.offset.load() for x in states)),
+                lax.select_n(jnp.broadcast_to(choice, cases[0].shape), *(x.load() for x in cases))
+                for cases in zip(*states, strict=True)
             ]
 
         return _State(*emit_all(step.node, chosen))

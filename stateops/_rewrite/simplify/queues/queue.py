@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from stateops._rewrite.ir.axes import reshaped_axis
 from stateops._rewrite.ir.control import batch_shape
 from stateops._rewrite.ir.graph import Missed, Shape, Value
 from stateops._rewrite.ir.layers import Layer
@@ -34,12 +35,12 @@ class Queue:
             raise Missed("it is shifted along two axes", buffer)
         lanes = set().union(*(x.lanes for x in shifts))
         for step in steps:
-            if step.node.name == "select_n" or batch_shape(step.node):
-                if step.new.shape != shape:
-                    raise Missed("a select chooses among its rows in another shape", buffer)
-                lanes |= set(range(len(batch_shape(step.node))))
-            if step.node.name == "select_n":
-                lanes |= varies(step.node.operands[0])
+            batch = len(batch_shape(step.node))
+            own = varies(step.node.operands[0]) if step.node.name == "select_n" else range(batch)
+            found = [reshaped_axis(step.new.shape, k, shape) for k in own if step.new.shape[k] > 1]
+            if None in found or step.new.shape[:batch] != shape[:batch]:
+                raise Missed("a select chooses among its rows in another shape", buffer)
+            lanes |= {k for k in found if k is not None}
         if axis in lanes:
             raise Missed("a select chooses among the rows that shift", buffer)
         queue = Queue(shape, axis, frozenset(lanes))
