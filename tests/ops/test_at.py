@@ -137,6 +137,16 @@ def test_a_dynamic_slice_leaves_out_the_rows_that_are_out_of_range(lead, stride)
         jax.tree.map(np.testing.assert_array_equal, forms(start), (read, written))
 
 
+def test_factors_are_applied_in_turn_and_one_that_is_left_out_has_no_effect():
+    ids, factors = A([0, 0]), jnp.float16([300, 300])
+    assert so.at(jnp.float16([2**-10]))[ids].multiply(factors)[0] == np.float16(300 * 300 / 1024)
+
+    def total(x):
+        return so.at(x)[ids].multiply(jnp.array([3, np.nan]), where=[True, False]).sum()
+
+    assert jax.grad(total)(jnp.ones(2)).tolist() == [3, 1]
+
+
 @jax.jit
 def masked(x, ids, value, where):
     return so.at(x)[ids].add(value, where=where), *so.at(x)[ids].swap(value, where=where)

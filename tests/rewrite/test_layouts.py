@@ -127,7 +127,7 @@ def test_a_layer_that_a_scan_picks_is_copied_but_not_transposed():
     decode, args = decoding(scanned), arguments((LAYERS, *CACHE))
     ours = compiled(so.in_place(decode), *args)
     assert not copies_in_loops(ours, allowed=["dynamic-slice"])
-    assert_close(ours(*args), jax.jit(decode)(*args))
+    assert_close(ours(*args), jax.jit(decode)(*args), 1e-4)
 
 
 @pytest.mark.slow
@@ -174,26 +174,38 @@ def test_a_cache_that_is_read_in_two_orders_is_left_with_a_reason():
 def recurrence(weights, x):
     def step(x, _):
         for w in weights:
-            x = jnp.tanh(x @ w.astype(x.dtype) / 64)
+            by_head = jnp.einsum("bhi,ihj->bhj", x, w.astype(x.dtype))
+            x = jnp.tanh(by_head / 64)
         return x, None
 
     return lax.scan(step, x, length=8)[0]
 
 
-def test_a_weight_is_cast_before_the_loop():
-    args = [normal(256, 256).astype(jnp.bfloat16)] * 2, normal(4, 256)
+def test_a_weight_is_cast_and_rearranged_before_the_loop():
+    args = [normal(128, 4, 128).astype(jnp.bfloat16)] * 2, normal(2, 4, 128)
     ours, stock = compiled(so.in_place(recurrence), *args), compiled(recurrence, *args)
     assert copies_in_loops(stock) and not copies_in_loops(ours)
     assert_close(ours(*args), stock(*args))
 
 
 def test_the_cast_weights_take_at_most_twice_the_memory_of_the_stored_ones():
-    weights = [normal(256, 256, seed=k).astype(np.int8) for k in range(8)]
-    args = weights, normal(4, 256)
+    weights = [normal(128, 4, 128, seed=k).astype(np.int8) for k in range(8)]
+    args = weights, normal(2, 4, 128)
     ours = compiled(so.in_place(recurrence), *args)
-    assert [x.op for x in passes(ours, SIZE) if not x.loops] == ["convert"] * 4
-    assert any("too much memory" in x.reason for x in notes(recurrence, *args))
+    found = [x for x in notes(recurrence, *args) if x.rule == "hoist_operand"]
+    assert [x.made for x in found] == [True] * 4 + [False] * 4
+    assert "too much memory" in found[-1].reason
     assert_close(ours(*args), jax.jit(recurrence)(*args))
+
+
+def test_a_weight_is_transposed_before_a_loop_of_thin_products():
+    def recur(w, x):
+        return lax.fori_loop(0, 8, lambda _, x: jnp.tanh(x @ w.T / 16), x)
+
+    args = normal(256, 256), normal(4, 256)
+    assert "hoist_operand" in made(recur, *args)
+    assert not made(recur, args[0], args[0])
+    assert_close(jax.jit(so.in_place(recur))(*args), jax.jit(recur)(*args), 1e-4)
 
 
 def test_the_keys_of_an_encoder_are_rearranged_before_the_loop():

@@ -230,6 +230,9 @@ class _Part:
     def _combined(self, how: combine.Combine, rows: Selection, new: Array, live: Indices) -> Array:
         """The rows combined with `new`, each row's result in the last entry that names it."""
         self._old = old = rows.read(self.x)
+        if how is combine.MULTIPLY:  # or a NaN that is left out would still reach the gradient
+            counts = jnp.broadcast_to(rows.valid & live, (rows.count,))
+            new = jnp.where(_per_row(counts, new), new, jnp.ones((), new.dtype))
         if not rows.may_repeat:
             return how.pair(old, new)
         last = rows.last_entries(rows.valid & live)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -33,9 +34,23 @@ def _add_at(x: Array, index: Array, new: Array) -> Array:
 
 @unchecked_indices
 def _multiply_at(x: Array, index: Array, new: Array) -> Array:
-    # JAX can't differentiate `.at[].multiply` with repeats, so take products of sorted runs.
+    return _in_turn(x, jnp.asarray(index), new)
+
+
+@jax.custom_jvp
+def _in_turn(x: Array, index: Array, new: Array) -> Array:
+    return x.at[index].min(new) if x.dtype == bool else x.at[index].multiply(new)
+
+
+@_in_turn.defjvp
+def _in_turn_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    return _in_turn(*primals), jax.jvp(_by_runs, primals, tangents)[1]
+
+
+def _by_runs(x: Array, index: Array, new: Array) -> Array:
+    """As `_in_turn`, whose repeats JAX can't differentiate, by the products of sorted runs."""
     order = jnp.argsort(index)
-    keys = jnp.expand_dims(jnp.asarray(index)[order], range(1, new.ndim))
+    keys = jnp.expand_dims(index[order], range(1, new.ndim))
 
     def extend(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
         return b[0], jnp.where(a[0] == b[0], a[1], jnp.ones_like(a[1])) * b[1]

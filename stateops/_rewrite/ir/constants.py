@@ -37,6 +37,7 @@ _FUNCTIONS: dict[str, Callable[..., object]] = {
     "tanh": lambda x: x if x == 0 or x != x else None,
 }
 _LOGICAL = ("and", "or", "not")
+_QUOTIENTS = ("div", "pow", "integer_pow")
 _MOST_EXACT = 2.0**24  # larger integers may not survive the trip through a float
 
 
@@ -67,6 +68,8 @@ def fold(node: Node, args: Sequence[np.ndarray | None]) -> np.ndarray | None:
         if exact is None:
             return None
         wide = np.asarray(exact, np.float64)
+        if node.name in _QUOTIENTS and 0 in numbers and np.isinf(wide):
+            return None  # its sign is that of the zero, which isn't tracked
         result = wide.astype(dtype)
     return result if same_number(result.astype(np.float64), wide) and _is_ordinary(result) else None
 

@@ -12,7 +12,7 @@ from stateops._rewrite.ir.writes import WRITES, Write
 NESTED_SELECTS = 8  # each level of `vmap` of `cond` or `while_loop` adds one
 _PASS_ON = {
     *("reshape", "squeeze", "broadcast_in_dim", "stack", "concatenate"),
-    *("select_n", "add", "add_any", "sub"),
+    *("select_n", "add_any"),  # other rules may make writes of these
 }
 _MOST_PASSED = 16  # a value that is handed on by more nodes than this is taken to be stored
 

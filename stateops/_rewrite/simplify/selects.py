@@ -15,7 +15,7 @@ from stateops._rewrite.ir.axes import reshaped_axis
 from stateops._rewrite.ir.from_jaxpr import emit
 from stateops._rewrite.ir.graph import Missed, Node, Shape, Value
 from stateops._rewrite.ir.lanes import is_chosen
-from stateops._rewrite.ir.thresholds import is_large, is_minor
+from stateops._rewrite.ir.thresholds import is_large, is_minor, is_sparse
 from stateops._rewrite.ir.values import varies, views
 from stateops._rewrite.ir.versions import common_version, is_returned, writes_in
 from stateops._rewrite.ir.windows import Windows, reshaped_sizes
@@ -42,6 +42,8 @@ def mask_writes(result: Value, context: Context) -> Rewrite | None:
     read = [case for case, arm in enumerate(arms) if any(_is_read(x.result, own) for x in arm)]
     if len(read) > 1:
         raise Missed("two cases of the select are each read elsewhere", base)
+    if not all(is_sparse(base, x.count, x.sizes) for case in read for x in arms[case]):
+        return None  # to undo a write takes two more visits to each of its windows
     select = _Select(node, varies(node.operands[0]))
     for case, arm in enumerate(arms):
         for write in arm:

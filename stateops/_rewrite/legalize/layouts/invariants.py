@@ -1,11 +1,13 @@
-"""What a loop never changes is cast and rearranged for its products once, before the loop.
+"""What a loop never changes is rearranged for its products once, before the loop.
 
-Those copies then all live as long as the loop, where XLA made one at a time. So they are limited:
-for one loop, to twice the bytes of its own large operands, and to `MOST_BYTES` in all.
+XLA moves a cast out by itself, unless a rearrangement follows it. These copies all live as long as
+the loop, where XLA made one at a time. So they are limited: for one loop, to twice the bytes of its
+own large operands, and to `MOST_BYTES` in all.
 """
 
 import dataclasses
 import itertools
+import math
 
 from stateops._rewrite.ir.control import captured_from
 from stateops._rewrite.ir.from_jaxpr import clone, emit
@@ -16,6 +18,7 @@ from stateops._rewrite.legalize.layouts.views import Operand, Reordered
 from stateops._rewrite.rule import Context, Rewrite, Stage, rule
 
 MOST_BYTES = 256 << 20
+_FEW_ROWS = 32  # with more, the product itself takes most of the time
 
 
 @dataclasses.dataclass
@@ -47,11 +50,16 @@ def hoist_operand(result: Value, context: Context) -> Rewrite | None:
 def _match(dot: Node, side: int, context: Context) -> Rewrite | None:
     operand, chain = Operand.traced_back(dot, side, stop_at={"dynamic_slice"})
     source, loop = _before_its_loops(chain[0])
-    is_copied = any(x.made_by in ("convert_element_type", *SLICES) for x in chain[1:])
-    if loop is None or operand.has_repeats or (operand.is_in_order and not is_copied):
+    if loop is None or operand.has_repeats:
+        return None
+    is_sliced = any(x.made_by in SLICES for x in chain[1:])
+    if _is_a_transposed_weight(operand, chain):
+        order = tuple(itertools.chain(*operand.axes))
+    elif is_sliced or not operand.is_in_order:
+        order = tuple(itertools.chain(*operand.groups()))
+    else:
         return None
     value = operand.value
-    order = tuple(itertools.chain(*operand.groups()))
     key = source, order, *((x.made_by, x.shape, x.dtype, _details(x)) for x in chain[1:])
     hoisted, size = context.analysis(_hoisted, loop.bodies[-1]), value.size * value.dtype.itemsize
     copy = hoisted.copies.get(key)
@@ -71,6 +79,16 @@ def _match(dot: Node, side: int, context: Context) -> Rewrite | None:
         dot.set(side, emit(dot, lambda: form.read(hoisted.copies[key].load())))
 
     return Rewrite(source, apply)
+
+
+def _is_a_transposed_weight(operand: Operand, chain: list[Value]) -> bool:
+    """Whether it is `w.T` in `x @ w.T`. XLA packs that anew for each product, which is slow."""
+    batch, contracted, free = operand.axes
+    if operand.side != 1 or batch:
+        return False
+    rows = operand.dot.results[0].size // math.prod(operand.value.shape[k] for k in free)
+    is_explicit = any(x.node and x.made_by == "transpose" and not x.node.is_new for x in chain[1:])
+    return is_explicit and rows <= _FEW_ROWS and operand.groups()[-1] == contracted
 
 
 def _before_its_loops(value: Value) -> tuple[Value, Node | None]:

@@ -124,7 +124,7 @@ def _takers(stack: Value) -> list[tuple[Node, int, _Link | None]] | None:
 def _uses(link: _Link, value: Value, saved: Value) -> Iterator[_Use]:
     """Where the taker needs `saved`. What leaves a branch is needed only in the same branch."""
     source = saved.node
-    conds = [user for user in value.users if source and _takes_the_same_branch(user, source)]
+    conds = [user for user in value.users if source and _takes_the_same_branch(link, user, source)]
     recipe = Recipe(link.saver, saved)
     if source is None or recipe.is_complete or len(conds) < len(value.users):
         yield _Use(link, value, recipe)
@@ -136,26 +136,28 @@ def _uses(link: _Link, value: Value, saved: Value) -> Iterator[_Use]:
                     yield from _uses(link, body.inputs[position], output)
 
 
-def _takes_the_same_branch(node: Node, other: Node) -> bool:
+def _takes_the_same_branch(link: _Link, node: Node, other: Node) -> bool:
     if node.name != "cond" or other.name != "cond" or len(node.bodies) != len(other.bodies):
         return False
-    return _is_same(node.operands[0], other.operands[0])
+    return _is_same(link, node.operands[0], other.operands[0])
 
 
-def _is_same(taken: Value, saved: Value) -> bool:
-    """Whether `taken` is `saved`, as a later loop gets it in the iteration of the same number."""
+def _is_same(link: _Link | None, taken: Value, saved: Value) -> bool:
+    """Whether `taken` is `saved`, as the taker gets it in the iteration of the same number."""
     taken, saved = outermost(taken), outermost(saved)
     if taken is saved:
         return True
+    if link is None:
+        return False
+    if taken.graph.parent is not link.taker or saved.graph.parent is not link.saver:
+        return _is_same(link.outer, taken, saved)
     if (stack := sliced_from(taken)) is None:
         return False
     if own := sliced_from(saved):
-        return _is_same(stack, own)
-    scan = saved.graph.parent
-    if scan is None or scan.name != "scan":
-        return False
+        return _is_same(link.outer, stack, own)
+    scan = link.saver
     stacks = (scan.results[i] for i in saved.graph.output.positions(saved) if i >= scan.carries)
-    return any(_is_same(stack, x) for x in stacks)
+    return any(_is_same(link.outer, stack, x) for x in stacks)
 
 
 def _states(body: Graph) -> dict[Value, Value]:
