@@ -66,7 +66,7 @@ def pre_empted():
         signal.setitimer(signal.ITIMER_REAL, 0)
         saved.append(store.snapshot())
         store.run(step)
-        raise SystemExit
+        raise SystemExit(1)
 
     signal.signal(signal.SIGTERM, handler)
     start = lambda: (lambda: store.run(step), lambda: store.state)  # noqa: E731
@@ -96,7 +96,7 @@ def nnx_loop(with_key):
     def handler(*_):
         signal.setitimer(signal.ITIMER_REAL, 0)
         seen.append(is_whole(values()))
-        raise SystemExit
+        raise SystemExit(1)
 
     signal.signal(signal.SIGTERM, handler)
     whole = survivals(200, lambda: (lambda: advance(model), values), SystemExit, signal.SIGTERM)
