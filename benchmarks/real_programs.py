@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 import stateops as so
 
-MAX_ROUNDS = 100
+MAX_ROUNDS = 50
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +62,7 @@ def measure(driver: Driver, seconds: float) -> Measurement:
     for number in range(MAX_ROUNDS):
         for run in (plain, ours) if number % 2 else (ours, plain):
             times[run].append(_timed(run)[0])
-        if number >= 2 and time.perf_counter() > deadline:
+        if time.perf_counter() > deadline:
             break
     medians = statistics.median(times[plain]), statistics.median(times[ours])
     return Measurement(str(driver.__doc__), *medians, plain_first, our_first, apart)
@@ -88,7 +88,7 @@ def main() -> None:
         metavar="PROGRAM",
         help=", ".join(DRIVERS),
     )
-    parser.add_argument("--seconds", type=float, default=5, help="how long to time each program")
+    parser.add_argument("--seconds", type=float, default=30, help="how long to time each one")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     options = parser.parse_args()
 

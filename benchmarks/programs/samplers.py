@@ -16,7 +16,7 @@ def _scales() -> Array:
 
 
 def numpyro_nuts(transform: Transform) -> Run:
-    """NumPyro's NUTS, 4 vectorised chains in 2,000 dimensions"""
+    """NumPyro's NUTS, 4 chains of 600 steps in 2,000 dimensions, which it compiles for every run"""
     import numpyro
     from numpyro.infer import MCMC, NUTS
 
@@ -25,8 +25,8 @@ def numpyro_nuts(transform: Transform) -> Run:
 
     mcmc = MCMC(
         NUTS(model),
-        num_warmup=30,
-        num_samples=30,
+        num_warmup=200,
+        num_samples=400,
         num_chains=4,
         chain_method="vectorized",
         progress_bar=False,
