@@ -10,9 +10,10 @@ from types import ModuleType
 from typing import Any
 
 import jax
+import numpy as np
 
-from stateops._buffers.kv_cache import KVCache
-from stateops._buffers.paged_cache import PagedKVCache
+from stateops._buffers.kv_cache import KVCache, WindowedKVCache
+from stateops._buffers.paged_cache import PagedKVCache, WindowedPagedKVCache
 from stateops._buffers.quantized import Quantized
 from stateops._buffers.ring import RingBuffer
 from stateops._core import pickling
@@ -20,14 +21,17 @@ from stateops._dispatch.registry import Choice
 from stateops._display.drawing import Drawing
 from stateops._explain.findings import Leaf, Temporary
 from stateops._explain.report import Report
-from stateops._flax.serialization import register_with_flax
+from stateops._flax.serialization import State, register_with_flax
 from stateops._ops.resources import Resources
 
 _STATE_TYPES = (KVCache, PagedKVCache, Resources, RingBuffer)
+_WINDOWED = (WindowedKVCache, WindowedPagedKVCache)
 # A result type that isn't exported is reached through the public name that returns it.
 _PICKLE_PATHS: dict[str, type] = {
     **{cls.__name__: cls for cls in (*_STATE_TYPES, Report)},
     "KVCache.Quantized": Quantized,
+    "KVCache.Windowed": WindowedKVCache,
+    "PagedKVCache.Windowed": WindowedPagedKVCache,
     "Report.Leaf": Leaf,
     "Report.Temporary": Temporary,
     "draw_sequence_slice.Drawing": Drawing,
@@ -47,8 +51,8 @@ _FORMAT_1_MODULES: dict[str, list[type]] = {
 
 def register_formats() -> None:
     """Registers every type. The package calls this once its public names are defined."""
-    for cls in (*_STATE_TYPES, Quantized):
-        register_with_flax(cls)
+    for cls in (*_STATE_TYPES, Quantized, *_WINDOWED):
+        register_with_flax(cls, _with_a_window if cls in _WINDOWED else None)
         jax.export.register_pytree_node_serialization(
             cls,
             serialized_name=f"stateops.{cls.__name__}",
@@ -64,6 +68,32 @@ def register_formats() -> None:
     for name, classes in _FORMAT_1_MODULES.items():
         module = sys.modules[f"stateops.{name}"] = ModuleType(f"stateops.{name}")
         vars(module).update({cls.__name__: cls for cls in classes})
+
+
+def _with_a_window(target: KVCache | PagedKVCache, state: State) -> State:
+    """Before format 3, a layer with a window made a cache without one. It has forgotten nothing."""
+    if "forgotten" in state or "lengths" not in state:
+        return state
+    state = {**state, "forgotten": np.zeros_like(state["lengths"])}
+    if not isinstance(target, PagedKVCache) or "table" not in state:
+        return state
+    state["table"] = _longer(state["table"], -1, 1)
+    *layers, pages = np.shape(state["free"])
+    if (
+        more := target.pages - pages
+    ) == target.slots:  # the default pool: a page for each entry
+        new = np.broadcast_to(np.arange(pages, target.pages, dtype=np.int32), (*layers, more))
+        state["free"] = np.concatenate([new, state["free"]], -1)
+        state["free_count"] = state["free_count"] + np.int32(more)
+        state["references"] = _longer(state["references"], -1, more)
+        state["stored"] = jax.tree.map(lambda x: _longer(x, -4, more), state["stored"])
+    return state
+
+
+def _longer(x: np.ndarray, axis: int, more: int) -> np.ndarray:
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = 0, more
+    return np.pad(x, widths)
 
 
 def _static_fields(text: bytes) -> tuple[Any, ...] | None:

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from stateops._buffers import padding, quantized, reads, sequences
+from stateops._buffers import held, padding, quantized, reads, sequences
 from stateops._core import bits
 from stateops._core.arrays import (
     as_array,
@@ -21,7 +21,7 @@ from stateops._core.arrays import (
     known_or_traced,
     require_fields_alive,
 )
-from stateops._core.checks import Indices, Rule, Violation, check
+from stateops._core.checks import Indices, Rule, Violation, are_known, check
 from stateops._core.indices import (
     MAX_INDEX,
     DropMode,
@@ -61,6 +61,7 @@ class Cache(sequences.Rows, Displayed):
     def k(self) -> Array:
         """The keys as `[slots, capacity, heads, head_dim]`, zero past each slot's length.
 
+        With a window, position `p` is at index `p % capacity`, and zero once it is forgotten.
         A stacked cache gives `[slots, layers, capacity, heads, head_dim]`. XLA may have to copy the
         cache to transpose it, which `attend` avoids.
         """
@@ -114,7 +115,8 @@ class Cache(sequences.Rows, Displayed):
         n, layer = self._read_counts(n, k), self._read_layer(layer)
         if mode is None and all(map(is_known, jax.tree.leaves((self, n, layer)))):
             with jax.ensure_compile_time_eval():
-                self._room_rule()(*map(np.array, sequences.room(self, n, layer, k.shape[-3])))
+                counts = sequences.room(self, n, layer, k.shape[-3])
+            sequences.require_room(self, *map(np.array, counts))
         result = sequences.append(self, k, v, n, layer, checked=mode is None)
         padding.note_append(self.lengths, result.lengths, k, n, layer)
         return result
@@ -148,18 +150,24 @@ class Cache(sequences.Rows, Displayed):
             scale: The factor for the scores. `None` means `head_dim ** -0.5`.
             causal: If false, as in cross-attention, every query sees all the rows of its slot.
             window: A query sees its own row and the `window - 1` before it. It may be traced.
+                A cache with a window uses the smaller of the two.
             soft_cap: Makes each score `soft_cap * tanh(score / soft_cap)`, before the bias.
             sinks: A logit for each query head, which joins the softmax and has no value.
             bias: Is added to the scores. It broadcasts to `[slots, q_heads, T, capacity]`, where
-                for packed queries `T` counts all the tokens.
+                for packed queries `T` counts all the tokens. With a window, the column of
+                position `p` is `p % capacity`.
             mask: Booleans that broadcast as `bias` does. A query sees only rows that are true.
-            implementation: `"native"`, `"blocks"` or `"xla"`, of which `None` takes the fastest
-                that fits; or on a GPU `"mosaic_gpu"` or `"cudnn"`, and on a TPU `"ragged_paged"`.
+            implementation: `None` takes `"native"` where it fits, and otherwise `"blocks"`. The
+                others are `"xla"`, on a GPU `"mosaic_gpu"` and `"cudnn"`, and on a TPU
+                `"ragged_paged"`.
 
         Returns:
             An array like `q`, with a last axis of `value_dim`. It is zero for padding and for a
-            query that sees nothing, and NaN for one that needs a row that was dropped or never
-            appended.
+            query that sees nothing, and NaN for one that needs a row that was dropped, forgotten or
+            never appended.
+
+        Raises:
+            IndexError: A query is known to need a row that the cache has forgotten.
         """
         self._check()
         q = as_array(q, "q", self.dtype)
@@ -177,19 +185,26 @@ class Cache(sequences.Rows, Displayed):
             raise ValueError(f"scale must be a scalar; got shape {np.shape(scale)}.")
         check_option(implementation, "implementation", (None, *BACKENDS.names))
         scores = self.slots, q.shape[-2], q.shape[-3], self.capacity
+        size = self._read_window(window, causal)
         given = {
             "scale": scale,
-            "window": read_window(window, causal),
+            "window": size,
             "sinks": _read_logits(sinks, "sinks", scores[1:2], "[q_heads]"),
             "bias": _read_logits(bias, "bias", scores, "[slots, q_heads, T, capacity]"),
             "mask": _read_logits(mask, "mask", scores, "[slots, q_heads, T, capacity]"),
         }
-        static = bool(causal), window if isinstance(window, int) else None, _read_soft_cap(soft_cap)
+        is_static = size is not None and isinstance(window, int | None)
+        static = bool(causal), int(size) if is_static else None, _read_soft_cap(soft_cap)
         options = Options(self.capacity, self.value_dim, *static, implementation)
         layer = self._read_layer(layer)
         if n is None and causal and q.ndim == 4:
             padding.require_none(self.lengths, q.shape[1], layer)
-        result = sequences.attend(self, q, self._read_counts(n, q), layer, given, options)
+        n = self._read_counts(n, q)
+        if self.window is not None and all(map(is_known, jax.tree.leaves((self, n, layer, size)))):
+            with jax.ensure_compile_time_eval():
+                counts = sequences.remembered(self, n, layer, size)
+            Rule(held.forgets)(*map(np.array, counts))
+        result = sequences.attend(self, q, n, layer, given, options)
         reads.note(self, result)
         return result
 
@@ -205,13 +220,13 @@ class Cache(sequences.Rows, Displayed):
 
         Returns:
             Booleans, `[slots, 1, T, capacity]`, as `jax.nn.dot_product_attention` and Flax take
-            them. A query sees nothing if it is padding or its own row isn't in the cache.
+            them. A query sees nothing if it is padding or a row that it needs isn't held.
         """
         self._check()
         queries, layer = static_size(queries, "queries"), self._read_layer(layer)
         if n is None:
             padding.require_none(self.lengths, queries, layer)
-        return sequences.mask(self, self._read_n(n, queries), layer, queries)
+        return self._mask(queries, n, layer, None)
 
     def reset(self, slots: ArrayInput | None = None) -> Self:
         """Returns the cache with `slots` empty, and their `dropped` at 0.
@@ -230,7 +245,8 @@ class Cache(sequences.Rows, Displayed):
 
         Dropped rows count: they are the end of the sequence, and the first to go. To take back `r`
         rows, pass `jnp.maximum(cache.lengths + cache.dropped - r, 0)`. A shorter slot stays.
-        The rows that go are erased.
+        The rows that go are erased. With a window, the rows of the last `append` can always be
+        taken back; after more, later queries may need forgotten rows.
 
         Args:
             lengths: For each slot, or for all. A stacked cache also takes `[slots, layers]`.
@@ -269,6 +285,12 @@ class Cache(sequences.Rows, Displayed):
         parents = bounded_integers(parents, "parents", (self.slots,), self.slots - 1, why)
         return self._changed(sequences.reorder, parents.reshape(-1))
 
+    def _mask(
+        self, queries: int, n: ArrayInput | None, layer: Indices | None, window: ArrayLike | None
+    ) -> Array:
+        size = self._read_window(window, True)
+        return sequences.mask(self, self._read_n(n, queries), layer, size, queries)
+
     def _changed(self, method: Callable[..., Self], *args: Indices) -> Self:
         """`method(self, *args)`, for one that erases or overwrites rows."""
 
@@ -288,33 +310,38 @@ class Cache(sequences.Rows, Displayed):
         arrays = all(map(is_array, jax.tree.leaves(self, is_leaf=lambda x: x is None)))
         if not arrays or min(len(self._keys().shape) - 3, self.lengths.ndim) <= bool(self.layers):
             return Summary(name, leaves)
-        names = ["slots", "capacity", "heads", "head_dim", "dtype", "storage", "layers"]
-        names[4:4] = ["value_dim"] * (self.value_dim != self.head_dim)
+        names = ["slots", "capacity", "heads", "head_dim", "dtype", "storage", "layers", "window"]
+        if self.value_dim != self.head_dim:
+            names.insert(4, "value_dim")
         facts, gauges = {x: getattr(self, x) for x in names if getattr(self, x) is not None}, []
         lengths, dropped = peek(self.lengths), peek(self.dropped)
         if lengths is not None and dropped is not None:
+            forgotten = peek(self.forgotten) if self.window else None
+            rows = lengths if forgotten is None else lengths - forgotten
             if self.layers:
-                lengths, dropped = lengths.max(-1), dropped.max(-1)
+                lengths, dropped, rows = lengths.max(-1), dropped.max(-1), rows.max(-1)
             facts["lengths"] = lengths.ravel().tolist()
             if dropped.any():
                 facts["dropped"] = dropped.ravel().tolist()
             gauges = [
                 Gauge(f"slot {', '.join(map(str, i))}", int(n), self.capacity, int(dropped[i]))
-                for i, n in np.ndenumerate(lengths)
+                for i, n in np.ndenumerate(rows)
             ]
         return Summary(name, leaves, facts, gauges, inline=0)
 
     @broadcasting()
     def _view(self, values: bool) -> Array:
-        def held(lengths: Array, x: Array) -> Array:
-            mask = jnp.arange(self.capacity, dtype=np.int32) < lengths[..., None]
+        def masked(mask: Array, x: Array) -> Array:
             return jnp.where(mask[..., None, None], x, 0)
 
         def view(cache: Self) -> Array:
             if cache.lengths.ndim > (2 if self.layers else 1):
                 return jax.vmap(view)(cache)
             rows = quantized.decode(cache._in_order(values))
-            return bits.exactly(held, cache.lengths)(rows if self.layers else rows[:, 0])
+            positions = held.Held(cache.forgotten, cache.lengths).by_column(self.capacity)
+            return bits.exactly(masked, positions < cache.lengths[..., None])(
+                rows if self.layers else rows[:, 0]
+            )
 
         require_fields_alive(self)
         return view(self)
@@ -346,6 +373,18 @@ class Cache(sequences.Rows, Displayed):
     def _read_n(self, n: ArrayInput | None, rows: int) -> Indices:
         why = f"each slot is given {rows} rows"
         return bounded_integers(rows if n is None else n, "n", (self.slots,), rows, why)
+
+    def _read_window(self, window: ArrayLike | None, causal: bool) -> Indices | None:
+        """The smaller of `window` and the cache's own."""
+        if self.window is None:
+            return read_window(window, causal)
+        if not causal:
+            raise ValueError(
+                f"causal=False shows a query every row, but this cache has a window of "
+                f"{self.window}, and forgets. Create one without a window."
+            )
+        size = read_window(self.window if window is None else window, causal)
+        return (np if are_known(size) else jnp).minimum(size, np.int32(self.window))
 
     def _read_layer(self, layer: ArrayLike | None) -> Indices | None:
         name = type(self).__name__

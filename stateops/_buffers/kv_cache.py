@@ -14,8 +14,9 @@ from jax.typing import DTypeLike
 
 from stateops._buffers import quantized, slot_rows
 from stateops._buffers.cache import Cache
+from stateops._buffers.held import Held, read_window
 from stateops._buffers.quantized import Stored
-from stateops._buffers.sequences import at_layer, by_layer, spec_of
+from stateops._buffers.sequences import spec_of
 from stateops._core import bits
 from stateops._core.checks import Indices, Rule, Violation
 from stateops._core.indices import static_size
@@ -35,9 +36,12 @@ class KVCache(Cache):
             head_dim]` if stacked. Rows past a slot's length mean nothing, so read `k`. With
             `storage`, it holds `codes` of that shape, and `scales` with a last axis of 1.
         stored_v: The same for the values.
-        lengths: The rows in each slot: int32 `[slots]`, or `[slots, layers]` if stacked.
+        lengths: The rows appended to each slot: int32 `[slots]`, or `[slots, layers]` if stacked.
         dropped: The rows at the end of each sequence that didn't fit, shaped like `lengths`.
         layers: The number of layers of a stacked cache, and otherwise `None`. It is static.
+        window: As given to `create`. It is static.
+        forgotten: With a window, the rows at the start of each sequence that are no longer held,
+            shaped like `lengths`. Otherwise it is `None`, and no part of the pytree.
 
     Examples:
         >>> cache = so.KVCache.create(slots=2, capacity=8, heads=1, head_dim=4)
@@ -65,8 +69,9 @@ class KVCache(Cache):
         value_dim: int | None = None,
         storage: DTypeLike | None = None,
         layers: int | None = None,
+        window: int | None = None,
         sharding: NamedSharding | PartitionSpec | None = None,
-    ) -> Self:
+    ) -> "KVCache":
         """Returns an empty cache.
 
         Args:
@@ -80,20 +85,29 @@ class KVCache(Cache):
                 head. They are still given in `dtype`, and can't be differentiated.
             layers: Stacks this many layers in one cache, to be the carry of a `scan` over them.
                 `append`, `attend` and `mask` then take a `layer`; the rest act on every layer.
+            window: A query sees its own row and the `window - 1` before it, and a slot forgets the
+                rest. It reuses its rows in a circle, so a sequence may outgrow the capacity. One
+                call takes up to `capacity - window + 1` tokens.
             sharding: How to spread `(slots, heads)` over a mesh, such as `P("data", "model")`.
         """
         sizes = {"slots": slots, "heads": heads, "capacity": capacity, "head_dim": head_dim}
         slots, heads, capacity, head_dim = (static_size(x, name, 1) for name, x in sizes.items())
         stack = () if layers is None else (static_size(layers, "layers", 1),)
         value_dim = head_dim if value_dim is None else static_size(value_dim, "value_dim", 1)
-        stored, counts = _shardings(sharding)
+        window = None if window is None else read_window(window, capacity)
+        stored, by_slot = _shardings(sharding)
 
         def zeros(width: int, dtype: DTypeLike) -> Array:
             return placed_zeros((slots, heads, *stack, capacity, width), dtype, stored)
 
+        def counts() -> Array:
+            return placed_zeros((slots, *stack), np.int32, by_slot)
+
         k, v = (quantized.empty(zeros, width, dtype, storage) for width in (head_dim, value_dim))
-        lengths, dropped = (placed_zeros((slots, *stack), np.int32, counts) for _ in range(2))
-        return cls(k, v, lengths, dropped, *stack)
+        fields = k, v, counts(), counts(), *stack
+        if window is None:
+            return KVCache(*fields)
+        return WindowedKVCache(*fields, forgotten=counts(), window=window)
 
     @property
     def capacity(self) -> int:
@@ -126,29 +140,47 @@ class KVCache(Cache):
         return Rule(_overflows)
 
     def _room(self, n: Array, layer: Array | None, most: int) -> Array:
-        return jnp.minimum(n, self.capacity - at_layer(self, self.lengths, layer))
+        return jnp.minimum(n, self._space(layer))
+
+    def _runs(self, start: Array, n: Array) -> tuple[Array, Array]:
+        """The lengths and first rows of the runs, on a new last axis, of `n` positions."""
+        if self.window is None:
+            return n[..., None], start[..., None]
+        row = start % self.capacity
+        straight = jnp.minimum(n, self.capacity - row)
+        return jnp.stack([straight, n - straight], -1), jnp.stack([row, 0 * row], -1)
 
     def _write(
         self, k: Array, v: Array, starts: Array, n: Array, layer: Array | None
     ) -> tuple[Self, Array]:
-        fits, at = self._room(n, layer, k.shape[-3]), at_layer(self, self.lengths, layer)
+        fits = self._room(n, layer, k.shape[-3])
+        counts, at = self._runs(self._held_at(layer).stop, fits)
         at += 0 if layer is None else layer * self.capacity
+        reads = starts[:, None]
+        if self.window is not None:
+            reads = jnp.stack([starts, starts + counts[:, 0]], -1)
         axes = 0 if k.ndim == 4 else None, 1
 
         def write(x: Array, rows: Array) -> Array:
-            return slot_rows.write(_rows(x), rows, axes, fits, starts, at).reshape(x.shape)
+            return slot_rows.write(_rows(x), rows, axes, counts, reads, at).reshape(x.shape)
 
         rows = quantized.encode(k, self.stored_k), quantized.encode(v, self.stored_v)
         return self._map(write, rows), fits
 
-    def _release(self, lengths: Array) -> Self:
-        n, starts = (by_layer(self.lengths) - lengths)[..., None], lengths[..., None]
-        return self._map(lambda x: slot_rows.erase(_rows(x), n, starts).reshape(x.shape))
+    def _release(self, kept: Held) -> Self:
+        first, stop = self._held()
+        start = kept.stop if first is None else jnp.maximum(kept.stop, first)
+        return self._erased(*self._runs(start, stop - start))
 
-    def _take(self, parents: Array, moves: Array, lengths: Array) -> Self:
-        n = jnp.where(moves[:, None], lengths, 0)
+    def _take(self, parents: Array, moves: Array, held: Held) -> Self:
+        # A slot's other rows are zero up to here, so they can be copied with those that it holds.
+        own, theirs = (jnp.minimum(x.stop, self.capacity) for x in (self._held(), held))
+        n = jnp.where(moves[:, None], theirs, 0)
         taken = self._map(lambda x: slot_rows.take(_rows(x), parents, n).reshape(x.shape))
-        return taken._release(jnp.minimum(lengths, by_layer(self.lengths)))
+        return taken._erased(jnp.maximum(own - theirs, 0)[..., None], theirs[..., None])
+
+    def _erased(self, n: Array, starts: Array) -> Self:
+        return self._map(lambda x: slot_rows.erase(_rows(x), n, starts).reshape(x.shape))
 
     def _map(self, fun: Any, *others: Any) -> Self:
         k, v = jax.tree.map(fun, (self.stored_k, self.stored_v), *others)
@@ -164,6 +196,16 @@ class KVCache(Cache):
             return jnp.moveaxis(x if self.layers else x[:, :, None], 1, 3)
 
         return jax.tree.map(bits.exactly(move), self.stored_v if values else self.stored_k)
+
+
+# A type of its own, so that other caches keep the leaves that their checkpoints and exports have.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class WindowedKVCache(KVCache):
+    """What `KVCache.create` returns for a `window`."""
+
+    forgotten: Array = dataclasses.field()
+    window: int = dataclasses.field(metadata={"static": True})
 
 
 def _rows(stored: Array) -> Array:

@@ -1,7 +1,8 @@
 """Which pages each slot holds, and which are free. Each layer has a pool of its own.
 
-Only a slot's entries for the rows that it holds mean anything. No operation here takes a pass over
-the pool, except over arrays of one integer for each page.
+Only a slot's entries for the rows that it holds mean anything. With a window they go round in a
+circle. No operation here takes a pass over the pool, except over arrays of one integer for
+each page.
 """
 
 from typing import NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from stateops._buffers import slot_rows
+from stateops._buffers.held import Held
 from stateops._core.repeats import last_entries
 from stateops._core.unchecked import unchecked_indices
 from stateops._xla.ordering import finished
@@ -50,18 +52,18 @@ class PageTable(NamedTuple):
         return self.free.shape[1]
 
     @unchecked_indices
-    def plan(self, layer: Array, lengths: Array, n: Array, most: int) -> Plan:
+    def plan(self, layer: Array, held: Held, n: Array, most: int) -> Plan:
         """Serves the slots in order, each with up to `n <= most` rows, until the pool is empty."""
         slots, size = np.arange(len(n), dtype=np.int32), self.size
-        entry, within = split(lengths, size)
+        entry, within, has_last = self._end(held)
         last = _get(self.table, (slots, layer, entry))
-        partial = (within > 0) & (n > 0)
+        partial = has_last & (n > 0)
         # If all who share a page write to it, the last of them needs no copy.
         written = jnp.where(partial, jnp.clip(last, 0, self.no_page), self.no_page)
         rivals = _Rivals(written, last_entries([written], [self.no_page + 1]))
         all_write = rivals.how_many(partial) == _get(self.references, (layer, last))
         keeps = partial & all_write & (rivals.last == slots)
-        reuses = ((within > 0) & (keeps | ~partial)).astype(np.int32)
+        reuses = ((within > 0) & (keeps | (n == 0))).astype(np.int32)
         wanted = split(within + n + (size - 1), size)[0] - reuses
         left = self.free_count[layer] - _sum_before(wanted)
         granted = jnp.clip(left, 0, wanted)
@@ -77,10 +79,11 @@ class PageTable(NamedTuple):
         return finished(Plan(fits, pages, new, last, copies & (granted > 0)))
 
     @unchecked_indices
-    def allocate(self, layer: Array, entry: Array, plan: Plan) -> "PageTable":
-        """Carries out `plan`, whose first page is each slot's `entry`."""
+    def allocate(self, layer: Array, held: Held, plan: Plan) -> "PageTable":
+        """Carries out `plan`."""
         slots, later = (np.arange(n, dtype=np.int32) for n in plan.pages.shape)
-        entries = jnp.where(plan.new, entry[:, None] + later, self.table.shape[2])
+        entries = self._entry(held, self._end(held)[0][:, None] + later)
+        entries = jnp.where(plan.new, entries, self.table.shape[2])
         pages = jnp.column_stack([plan.pages, plan.last])
         changes = jnp.column_stack([plan.new.astype(np.int32), -plan.copied.astype(np.int32)])
         return self._replace(
@@ -91,50 +94,82 @@ class PageTable(NamedTuple):
 
     @unchecked_indices
     def take(
-        self, parents: Array, moves: Array, before: Array, after: Array
+        self, parents: Array, moves: Array, before: Held, after: Held
     ) -> tuple["PageTable", Unused]:
-        """Gives each slot that `moves` its parent's pages. The lengths are `[slots, layers]`."""
+        """Gives each slot that `moves` its parent's pages. The bounds are `[slots, layers]`."""
         old = finished(self._pages(self._holds(before) & moves[:, None, None]))
-        count = jnp.where(moves[:, None], self._pages_for(after), 0)
+        count = jnp.where(
+            moves[:, None], jnp.minimum(self._pages_for(after), self.table.shape[2]), 0
+        )
         # The condition is always false. It makes the write depend on that read, and on those of a
         # `release`, so that XLA doesn't copy the table.
         count = jnp.where((old.max() > self.no_page) | (self.free_count.min() < 0), 0, count)
-        slots = self.table.reshape(len(before), 1, -1, 1)
+        slots = self.table.reshape(len(moves), 1, -1, 1)
         self = self._replace(table=slot_rows.take(slots, parents, count).reshape(self.table.shape))
         shared = self._pages(self._holds(after) & moves[:, None, None])
         references = _add(self.references, (self._layers[:, None], shared), 1)
         return self._replace(references=references)._give_up(old, after, moves.any())
 
     @unchecked_indices
-    def release(self, before: Array, after: Array) -> tuple["PageTable", Unused]:
-        """Shortens the slots from the lengths `before` to `after`, both `[slots, layers]`."""
+    def release(self, before: Held, after: Held) -> tuple["PageTable", Unused]:
+        """Cuts either end of what the slots hold. The bounds are `[slots, layers]`."""
         pages = self._pages(self._holds(before) & ~self._holds(after))
-        return self._give_up(pages, after, (after < before).any())
+        changed = (after.stop < before.stop).any() | (pages < self.no_page).any()
+        return self._give_up(pages, after, changed)
+
+    def forget(self, layer: Array, before: Held, after: Held) -> tuple["PageTable", Unused]:
+        """`release` for one layer, at the cost of one. The bounds are `[slots]`."""
+        pools = self.references, self.free, self.free_count
+        table = lax.dynamic_slice_in_dim(self.table, layer, 1, 1)
+        own = PageTable(table, *(lax.dynamic_slice_in_dim(x, layer, 1) for x in pools), self.size)
+        own, unused = own.release(*(held.map(lambda x: x[:, None]) for held in (before, after)))
+        parts = finished((own.references, own.free, own.free_count))
+        pools = (
+            lax.dynamic_update_slice_in_dim(*xs, layer, 0) for xs in zip(pools, parts, strict=True)
+        )
+        pages = jnp.where(unused.pages < 0, -1, layer * self.no_page + unused.pages)
+        return PageTable(self.table, *pools, self.size), unused._replace(pages=pages)
 
     @property
     def _layers(self) -> np.ndarray:
         return np.arange(self.table.shape[1], dtype=np.int32)
 
-    def _pages_for(self, lengths: Array) -> Array:
-        return split(lengths + (self.size - 1), self.size)[0]
+    def _pages_for(self, held: Held) -> Array:
+        """The number of pages, forgotten ones included."""
+        whole, within = split(held.stop, self.size)
+        return whole + (within > 0)
 
-    def _holds(self, lengths: Array) -> Array:
-        """Which entries of the table slots of these lengths hold."""
-        return self._pages_for(lengths)[..., None] > np.arange(self.table.shape[2], dtype=np.int32)
+    def _entry(self, held: Held, page: Array) -> Array:
+        return page if held.first is None else page % self.table.shape[2]
+
+    def _end(self, held: Held) -> tuple[Array, Array, Array]:
+        """The entry of each slot's next row, its row in that page, and whether the slot has it."""
+        page, within = split(held.stop, self.size)
+        has_page = within > 0 if held.first is None else (within > 0) & (held.first < held.stop)
+        return self._entry(held, page), within, has_page
+
+    def _holds(self, held: Held) -> Array:
+        """Which entries of the table the slots hold."""
+        count, entries = self._pages_for(held), np.arange(self.table.shape[2], dtype=np.int32)
+        if held.first is None:
+            return count[..., None] > entries
+        first = split(held.first, self.size)[0]
+        count = jnp.where(held.first < held.stop, count - first, 0)
+        return count[..., None] > self._entry(held, entries - first[..., None])
 
     def _pages(self, chosen: Array) -> Array:
         """The table, with `no_page` in place of the entries that aren't `chosen`."""
         return jnp.where(chosen, self.table, self.no_page)
 
-    def _give_up(self, pages: Array, lengths: Array, changed: Array) -> tuple["PageTable", Unused]:
-        """Takes a reference from each of `pages`, which leaves the slots with `lengths`.
+    def _give_up(self, pages: Array, held: Held, changed: Array) -> tuple["PageTable", Unused]:
+        """Takes a reference from each of `pages`, which leaves the slots with what is `held`.
 
         A slot may have left rows at the end of a shared page, now or when it copied the page. So if
         anything has `changed`, the last page of every slot is searched for unused rows.
         """
-        slots, (entry, within) = np.arange(len(lengths), dtype=np.int32), split(lengths, self.size)
+        slots, (entry, within, has_last) = np.arange(len(pages), dtype=np.int32), self._end(held)
         last = _get(self.table, (slots[:, None], self._layers, entry))
-        pages, last = finished((pages, jnp.where(changed & (within > 0), last, self.no_page)))
+        pages, last = finished((pages, jnp.where(changed & has_last, last, self.no_page)))
         at = self._layers[:, None], pages
         references = _add(self.references, at, -1)
         # Several slots may give up one page at once, and only one of them must free it.

@@ -14,9 +14,10 @@ from jax.typing import DTypeLike
 
 from stateops._buffers import quantized
 from stateops._buffers.cache import Cache
+from stateops._buffers.held import Held, read_window
 from stateops._buffers.page_table import PageTable, Plan, Unused, split
 from stateops._buffers.quantized import Stored
-from stateops._buffers.sequences import at_layer, by_layer, spec_of
+from stateops._buffers.sequences import spec_of
 from stateops._core import bits
 from stateops._core.checks import Indices, Rule, Violation
 from stateops._core.indices import static_size
@@ -42,17 +43,20 @@ class PagedKVCache(Cache):
             values at the odd ones. `width` is the larger of `head_dim` and `value_dim`. With
             `storage`, it holds `codes` of that shape, and `scales` with a last axis of 1.
         table: The pages of each slot, in order: int32 `[slots, ceil(capacity / page_size)]`.
-            Entries after those that a slot's length needs are stale.
+            Entries after those that a slot's length needs are stale. With a window it has one more
+            entry, and the pages go round it.
         references: How many slots hold each page: int32 `[pages]`.
         free: The pages that none holds, in the first `free_count` of `[pages]` entries.
         free_count: Their number.
-        lengths: The rows in each slot: int32 `[slots]`.
+        lengths: The rows appended to each slot: int32 `[slots]`.
         dropped: The rows at the end of each sequence that didn't fit, shaped like `lengths`.
         capacity: The most rows that a slot holds. It is static, like those below.
         head_dim: The size of a head of keys.
         value_dim: The size of a head of values.
         layers: The number of layers of a stacked cache, and otherwise `None`. It adds an axis to
             each array: after the slots where there are any, and otherwise first.
+        window: As given to `create`.
+        forgotten: As in `KVCache`.
 
     Examples:
         >>> cache = so.PagedKVCache.create(2, 64, heads=1, head_dim=4, pages=4, page_size=8)
@@ -88,13 +92,14 @@ class PagedKVCache(Cache):
         value_dim: int | None = None,
         storage: DTypeLike | None = None,
         layers: int | None = None,
+        window: int | None = None,
         sharding: NamedSharding | PartitionSpec | None = None,
-    ) -> Self:
+    ) -> "PagedKVCache":
         """Returns an empty cache.
 
         Args:
             slots: The number of sequences.
-            capacity: The most rows in one sequence.
+            capacity: The most rows that a slot holds.
             heads: The number of key and value heads.
             head_dim: The size of a head.
             dtype: A floating dtype for the keys and values.
@@ -103,6 +108,8 @@ class PagedKVCache(Cache):
             value_dim: As for `KVCache.create`.
             storage: As for `KVCache.create`.
             layers: As for `KVCache.create`.
+            window: As for `KVCache.create`. An `append` gives back the pages that lie behind the
+                window of its first token.
             sharding: How to spread `(slots, heads)` over a mesh. All the slots share the pool, so
                 only the heads can be split: `P(None, "model")`.
         """
@@ -110,6 +117,8 @@ class PagedKVCache(Cache):
         slots, capacity, heads, head_dim = (static_size(x, name, 1) for name, x in sizes.items())
         value_dim = head_dim if value_dim is None else static_size(value_dim, "value_dim", 1)
         entries = -(-capacity // (page_size := static_size(page_size, "page_size", 1)))
+        if window is not None:
+            window, entries = read_window(window, capacity), entries + 1  # rows may start mid-page
         pages = slots * entries if pages is None else static_size(pages, "pages", 1)
         stack = () if layers is None else (static_size(layers, "layers", 1),)
         static_size((layers or 1) * pages * page_size, "layers * pages * page_size")
@@ -122,7 +131,7 @@ class PagedKVCache(Cache):
             return placed_zeros(shape, np.int32, everywhere)
 
         last_first = np.broadcast_to(np.arange(pages, dtype=np.int32)[::-1], (*stack, pages))
-        return cls(
+        cache = PagedKVCache(
             stored=quantized.empty(zeros, max(head_dim, value_dim), dtype, storage),
             table=counts(slots, *stack, entries),
             references=counts(*stack, pages),
@@ -135,6 +144,9 @@ class PagedKVCache(Cache):
             value_dim=value_dim,
             layers=stack[0] if stack else None,
         )
+        if window is None:
+            return cache
+        return WindowedPagedKVCache(**vars(cache), forgotten=counts(slots, *stack), window=window)
 
     @property
     def heads(self) -> int:
@@ -167,7 +179,7 @@ class PagedKVCache(Cache):
         return None, spec_of(quantized.parts(self.stored)[0])[-2]
 
     def _room_rule(self) -> Rule:
-        return Rule(_overflows, (self.capacity,))
+        return Rule(_overflows, (None if self.window else self.capacity,))
 
     def _page_table(self) -> PageTable:
         layers = self.layers or 1
@@ -180,16 +192,29 @@ class PagedKVCache(Cache):
         fields = {name: getattr(pages, name).reshape(getattr(self, name).shape) for name in names}
         return dataclasses.replace(self, **fields)
 
-    def _plan(self, n: Array, layer: Array | None, most: int) -> tuple[Array, Array, Plan]:
-        """A valid layer, its lengths, and the plan for `n` more rows."""
-        lengths, dropped = (at_layer(self, x, layer) for x in (self.lengths, self.dropped))
-        # After a dropped row, a later one would stand at the wrong position.
-        n = jnp.where(dropped > 0, 0, jnp.minimum(n, self.capacity - lengths))
-        layer = jnp.int32(0) if layer is None else jnp.clip(layer, 0, (self.layers or 1) - 1)
-        return layer, lengths, self._page_table().plan(layer, lengths, n, most)
+    def _plan(self, n: Array, layer: Array | None, most: int) -> tuple[Array, Held, Plan]:
+        """A valid layer, what it holds, and the plan for `n` more rows."""
+        held, n = self._held_at(layer), jnp.minimum(n, self._space(layer))
+        return self._valid(layer), held, self._page_table().plan(self._valid(layer), held, n, most)
+
+    def _valid(self, layer: Array | None) -> Array:
+        return jnp.int32(0) if layer is None else jnp.clip(layer, 0, (self.layers or 1) - 1)
+
+    def _forget(self, n: Array, layer: Array | None) -> tuple[Self, Unused]:
+        """Gives back the pages behind the window, in the slots that are about to get `n` rows."""
+        before, size = self._held_at(layer), self.page_size
+        assert self.window is not None and before.first is not None
+        behind = jnp.where(n > 0, before.needed(self.window) // size * size, 0)
+        after = before._replace(first=jnp.maximum(before.first, behind))
+        pages, unused = self._page_table().forget(self._valid(layer), before, after)
+        is_layer = np.arange(self.layers or 1, dtype=np.int32) == self._valid(layer)
+        first = jnp.maximum(self._held().first, jnp.where(is_layer, behind[:, None], 0))
+        forgotten = first.reshape(self.lengths.shape)
+        return dataclasses.replace(self._with(pages), forgotten=forgotten), unused
 
     def _room(self, n: Array, layer: Array | None, most: int) -> Array:
-        return self._plan(n, layer, most)[2].fits
+        cache = self if self.window is None else self._forget(n, layer)[0]
+        return cache._plan(n, layer, most)[2].fits
 
     def _write(
         self, k: Array, v: Array, starts: Array, n: Array, layer: Array | None
@@ -201,7 +226,10 @@ class PagedKVCache(Cache):
         waiting, k = finished((n, k))
         if jax.typeof(waiting) == jax.typeof(n):  # in `shard_map`, the table mustn't start to vary
             n = waiting
-        layer, lengths, plan = self._plan(n, layer, k.shape[-3])
+        if self.window is not None:
+            self, unused = self._forget(n, layer)
+            self = self._erased(unused._replace(pages=jnp.where(waiting.any(), unused.pages, -1)))
+        layer, held, plan = self._plan(n, layer, k.shape[-3])
         slots, entries = (np.arange(count, dtype=np.int32) for count in plan.pages.shape)
         if k.ndim == 4:
             starts = jnp.asarray(slots * k.shape[1])
@@ -216,7 +244,7 @@ class PagedKVCache(Cache):
         def first_row(page: Array) -> Array:
             return (layer * self.pages + page) * size
 
-        (entry, within), targets = split(lengths, size), first_row(plan.pages)
+        within, targets = split(held.stop, size)[1], first_row(plan.pages)
         copied = jnp.where(plan.copied & (waiting > 0), within, 0)
         shared = copied, first_row(plan.last), targets[:, 0]
         pool = jax.tree.map(lambda x: copy_within(x, *shared, size), self._flat(2))
@@ -225,19 +253,19 @@ class PagedKVCache(Cache):
         segments = high - low, (starts - within)[:, None] + low, targets + low - entries * size
         rows = quantized.encode(bits.exactly(interleave)(k, v), self.stored)
         pool = copy_rows(rows, pool, *(x.ravel() for x in segments))
-        pages = self._page_table().allocate(layer, entry, plan)
+        pages = self._page_table().allocate(layer, held, plan)
         return self._with(pages)._with_pool(pool), plan.fits
 
     def _flat(self, inner: int) -> Stored:
         """The pool with all but its last `inner` axes merged."""
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[-inner:]), self.stored)
 
-    def _release(self, lengths: Array) -> Self:
-        pages, unused = self._page_table().release(by_layer(self.lengths), lengths)
+    def _release(self, kept: Held) -> Self:
+        pages, unused = self._page_table().release(self._held(), kept)
         return self._with(pages)._erased(unused)
 
-    def _take(self, parents: Array, moves: Array, lengths: Array) -> Self:
-        pages, unused = self._page_table().take(parents, moves, by_layer(self.lengths), lengths)
+    def _take(self, parents: Array, moves: Array, held: Held) -> Self:
+        pages, unused = self._page_table().take(parents, moves, self._held(), held)
         return self._with(pages)._erased(unused)
 
     def _erased(self, unused: Unused) -> Self:
@@ -259,13 +287,22 @@ class PagedKVCache(Cache):
         table = self._page_table().table
         table += np.arange(table.shape[1], dtype=np.int32)[:, None] * self.pages
 
-        def gather(table: Array, x: Array) -> Array:
+        def by_page(table: Array, x: Array) -> Array:
             x = x.at[table].get(mode="clip", out_sharding=row_sharding(3, x))
-            x = x.reshape(*table.shape[:2], -1, *x.shape[-2:])[:, :, : self.capacity]
+            return half(x.reshape(*table.shape[:2], -1, *x.shape[-2:])[:, :, : self.capacity])
+
+        def by_row(rows: Array, x: Array) -> Array:
+            return half(x.at[rows].get(mode="clip", out_sharding=row_sharding(3, x)))
+
+        def half(x: Array) -> Array:
             x = x.reshape(*x.shape[:3], self.heads, 2, -1)
             return x[..., int(values), : self.value_dim if values else self.head_dim]
 
-        return jax.tree.map(bits.exactly(gather, table), self._flat(3))
+        if self.window is None:
+            return jax.tree.map(bits.exactly(by_page, table), self._flat(3))
+        page, within = split(self._held().by_column(self.capacity), self.page_size)
+        rows = jnp.take_along_axis(table, page % table.shape[2], 2) * self.page_size + within
+        return jax.tree.map(bits.exactly(by_row, rows), self._flat(2))
 
     def _summary(self) -> Summary:
         summary = super()._summary()
@@ -278,32 +315,44 @@ class PagedKVCache(Cache):
         # Of a stack, the first layer is shown.
         table, references = (table[:, 0], references[0]) if self.layers else (table, references)
         lengths = np.array(self.lengths).reshape(self.slots, -1)[:, 0]
+        firsts = np.array(self.forgotten if self.window else 0 * lengths).reshape(self.slots, -1)
 
-        def listed(gauge: Gauge, pages: np.ndarray, length: int) -> Gauge:
-            held = pages[: -(-length // self.page_size)]
+        def listed(gauge: Gauge, pages: np.ndarray, first: int, length: int) -> Gauge:
+            entries = range(first // self.page_size, -(-length // self.page_size))
+            held = pages.take(entries, mode="wrap") if first < length else []
             return gauge._replace(pages=[f"{i}{'*' * int(references[i] > 1)}" for i in held])
 
         used = int(np.count_nonzero(references))
-        gauges = [*map(listed, summary.gauges, table, lengths)]
+        gauges = [*map(listed, summary.gauges, table, firsts[:, 0], lengths)]
         gauges.insert(0, Gauge("pages in use (* shared)", used, self.pages))
         return dataclasses.replace(
             summary, facts=facts | {"free_pages": self.pages - used}, gauges=gauges
         )
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class WindowedPagedKVCache(PagedKVCache):
+    """What `PagedKVCache.create` returns for a `window`."""
+
+    forgotten: Array = dataclasses.field()
+    window: int = dataclasses.field(metadata=_STATIC)
+
+
 def _overflows(
-    xp: ModuleType, capacity: int, lengths: Indices, n: Indices, fits: Indices
+    xp: ModuleType, capacity: int | None, lengths: Indices, n: Indices, fits: Indices
 ) -> Iterator[Violation]:
     details, fix = (
         {"length": lengths, "n": n},
         'or pass mode="drop" to count such rows in `dropped`',
     )
-    yield Violation(
-        n > capacity - lengths,
-        "Slot {i} of the PagedKVCache holds {length} rows and has no room for {n} more. Reset or "
-        f"truncate it, raise the capacity, {fix}.",
-        details,
-    )
+    if capacity is not None:
+        yield Violation(
+            n > capacity - lengths,
+            "Slot {i} of the PagedKVCache holds {length} rows and has no room for {n} more. Reset "
+            f"or truncate it, raise the capacity, {fix}.",
+            details,
+        )
     yield Violation(
         n > fits,
         "Slot {i} of the PagedKVCache can't take {n} more rows: the pool is out of pages, or was "

@@ -7,6 +7,7 @@ treated as a stack of one layer.
 import abc
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, Self, TypeVar
 
 import jax
@@ -15,8 +16,9 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
+from stateops._buffers.held import Held, forgets, overflows
 from stateops._buffers.quantized import Stored
-from stateops._core.checks import Rule, check
+from stateops._core.checks import Indices, Rule, check
 from stateops._core.indices import MAX_INDEX
 from stateops._core.placement import Placement, place, replicated
 from stateops._core.segments import end_to_end
@@ -34,11 +36,27 @@ class Rows(abc.ABC):
     capacity: Any
     head_dim: Any
     value_dim: Any
+    # The fields of a cache with a window.
+    window: int | None = None
+    forgotten: Array | None = None
 
     @property
     def slots(self) -> int:
         """The number of sequences."""
         return self.lengths.shape[-2 if self.layers else -1]
+
+    def _held(self) -> Held:
+        return Held(self.forgotten, self.lengths).map(by_layer)
+
+    def _held_at(self, layer: Array | None) -> Held:
+        """`[slots]`."""
+        return Held(self.forgotten, self.lengths).map(lambda x: at_layer(self, x, layer))
+
+    def _space(self, layer: Array | None) -> Array:
+        """How many more rows each slot has the capacity for."""
+        space = self._held_at(layer).space(self.capacity, self.window)
+        # After a dropped row, a later one would stand at the wrong position.
+        return jnp.where(at_layer(self, self.dropped, layer) > 0, 0, space)
 
     @abc.abstractmethod
     def _room(self, n: Array, layer: Array | None, most: int) -> Array:
@@ -51,12 +69,12 @@ class Rows(abc.ABC):
         """Stores what fits of `n` rows from `starts`. Also returns how many that is."""
 
     @abc.abstractmethod
-    def _release(self, lengths: Array) -> Self:
-        """Gives up, and erases, the rows after the first `lengths`."""
+    def _release(self, kept: Held) -> Self:
+        """Gives up, and erases, the rows after those that are `kept`."""
 
     @abc.abstractmethod
-    def _take(self, parents: Array, moves: Array, lengths: Array) -> Self:
-        """Gives each slot that `moves` the `lengths` rows of its parent, or of the one parent.
+    def _take(self, parents: Array, moves: Array, held: Held) -> Self:
+        """Gives each slot that `moves` the `held` rows of its parent, or of the one parent.
 
         What is left of its own rows is erased.
         """
@@ -75,7 +93,7 @@ class Rows(abc.ABC):
 
     @abc.abstractmethod
     def _room_rule(self) -> Rule:
-        """The rule, on lengths, `n` and `_room`, that every row fits."""
+        """The rule, on lengths, `n` and `_room`, that rows within a slot's `_space` fit."""
 
 
 Cache = TypeVar("Cache", bound=Rows)
@@ -122,8 +140,10 @@ def _by_head(x: Array, cache: Rows) -> Array:
     return sharded(x, cache, *(slots, None, heads)[-(x.ndim - 1) :])
 
 
-def _with_counts(cache: Cache, lengths: Array, dropped: Array) -> Cache:
-    counts = {"lengths": lengths, "dropped": dropped}
+def _with_counts(cache: Cache, held: Held, dropped: Array) -> Cache:
+    counts = {"lengths": held.stop, "dropped": dropped}
+    if held.first is not None:
+        counts["forgotten"] = held.first
     shaped = {name: x.reshape(cache.lengths.shape) for name, x in counts.items()}
     return dataclasses.replace(cache, **shaped)  # type: ignore[type-var]
 
@@ -141,10 +161,19 @@ def _runs(cache: Rows, rows: Array, n: Array, layer: Array | None) -> tuple[Arra
 
 @functools.partial(jax.jit, static_argnames="most")
 @broadcasting()
-def room(cache: Rows, n: Array, layer: Array | None, most: int) -> tuple[Array, Array, Array]:
-    """The arguments of `_room_rule`."""
-    n = _per_slot(n, cache)
-    return at_layer(cache, cache.lengths, layer), n, cache._room(n, layer, most)
+def room(cache: Rows, n: Array, layer: Array | None, most: int) -> tuple[Array, ...]:
+    """The arrays that `require_room` takes."""
+    n, lengths = _per_slot(n, cache), at_layer(cache, cache.lengths, layer)
+    return lengths, n, cache._space(layer), cache._room(n, layer, most)
+
+
+def require_room(
+    cache: Rows, lengths: Indices, n: Indices, space: Indices, fits: Indices
+) -> Sequence[Indices]:
+    """Checks that all `n` rows fit. Returns `n` and `fits`."""
+    if cache.window is not None:
+        n, _ = check(Rule(overflows, (cache.capacity, cache.window)), n, space)
+    return check(cache._room_rule(), lengths, n, fits)[1:]
 
 
 @functools.partial(jax.jit, static_argnames="checked")
@@ -154,29 +183,45 @@ def append(cache: Cache, k: Array, v: Array, n: Array, layer: Array | None, chec
     n, starts = _runs(cache, k, n, layer)
     written, fits = cache._write(_by_head(k, cache), _by_head(v, cache), starts, n, layer)
     if checked:
-        _, n, fits = check(cache._room_rule(), at_layer(cache, cache.lengths, layer), n, fits)
-    lengths, dropped, is_layer = (
-        *map(by_layer, (cache.lengths, cache.dropped)),
-        _is_layer(cache, layer),
-    )
+        before = at_layer(cache, cache.lengths, layer)
+        n, fits = require_room(cache, before, n, cache._space(layer), fits)
+    (first, lengths), dropped = written._held(), by_layer(cache.dropped)
+    is_layer = _is_layer(cache, layer)
     lengths += jnp.where(is_layer, fits[:, None], 0)
     dropped += jnp.minimum(
         jnp.where(is_layer, (n - fits)[:, None], 0), MAX_INDEX - lengths - dropped
     )
-    return _with_counts(written, lengths, dropped)
+    if first is not None:
+        first = jnp.maximum(first, lengths - cache.capacity)
+    return _with_counts(written, Held(first, lengths), dropped)
 
 
 @functools.partial(jax.jit, static_argnames="count")
 @broadcasting()
-def mask(cache: Rows, n: Array, layer: Array | None, count: int) -> Array:
+def mask(cache: Rows, n: Array, layer: Array | None, window: Array | None, count: int) -> Array:
     """Which rows each of `count` queries sees."""
     n, t = _per_slot(jnp.clip(n, 0, count), cache)[:, None], jnp.arange(count, dtype=np.int32)
-    length, dropped = (at_layer(cache, x, layer)[:, None] for x in (cache.lengths, cache.dropped))
-    first = length + dropped - n
+    held = cache._held_at(layer).map(lambda x: x[:, None])
+    first = held.stop + at_layer(cache, cache.dropped, layer)[:, None] - n
     # If a slot has fewer than `n` rows, nothing says which query has which.
-    held = (t < n) & (first >= 0) & (t < length - first)
-    rows = jnp.arange(cache.capacity, dtype=np.int32)
-    return (held[..., None] & (rows <= (first + t)[..., None]))[:, None]
+    sees = (t < n) & (first >= 0) & (t < held.stop - first)
+    positions, stop = held.by_column(cache.capacity), first + t + 1
+    visible = positions < stop[..., None]
+    if window is not None:
+        oldest = stop - jnp.clip(window, 0, stop)
+        visible &= positions >= oldest[..., None]
+        if held.first is not None:
+            sees &= oldest >= held.first
+    return (sees[..., None] & visible)[:, None]
+
+
+@jax.jit
+@broadcasting()
+def remembered(cache: Rows, n: Array, layer: Array | None, window: Array) -> tuple[Array, ...]:
+    """The arguments of the rule `forgets`."""
+    first, stop = cache._held_at(layer)
+    assert first is not None
+    return first, stop + at_layer(cache, cache.dropped, layer), window, _per_slot(n, cache)
 
 
 @functools.partial(jax.jit, static_argnames="options")
@@ -190,6 +235,8 @@ def attend(
     scale, window, sinks, bias, visible = map(
         given.get, ("scale", "window", "sinks", "bias", "mask")
     )
+    if cache.window is not None:
+        n = check(Rule(forgets), *remembered(cache, n, layer, window))[-1]
     x = Operands(
         q=_by_head(q, cache),
         **cache._operands(),
@@ -201,6 +248,7 @@ def attend(
         window=window,
         sinks=sinks,
         bias=bias,
+        forgotten=cache._held().first,
     )
     widen = functools.partial(jnp.asarray, dtype=x.sum_dtype)
     scale, sinks, bias = jax.tree.map(widen, (scale, sinks, bias))
@@ -235,7 +283,8 @@ def truncate(cache: Cache, most: Array) -> Cache:
     most = _per_slot(most, cache)[:, None] if most.ndim < 2 else most
     totals = jnp.clip(sharded(most, cache, *spec_of(lengths)), 0, lengths + dropped)
     lengths = jnp.minimum(lengths, totals)
-    return _with_counts(cache._release(lengths), lengths, totals - lengths)
+    kept = cache._held().truncated(lengths)
+    return _with_counts(cache._release(kept), kept, totals - lengths)
 
 
 @jax.jit
@@ -260,5 +309,5 @@ def _inherit(cache: Cache, parents: Array, wanted: Array) -> Cache:
         theirs = jnp.broadcast_to(replicated(counts)[parents], counts.shape)
         return jnp.where(moves[:, None], sharded(theirs, cache, *spec_of(counts)), counts)
 
-    lengths, dropped = (inherited(by_layer(x)) for x in (cache.lengths, cache.dropped))
-    return _with_counts(cache._take(parents, moves, lengths), lengths, dropped)
+    held, dropped = cache._held().map(inherited), inherited(by_layer(cache.dropped))
+    return _with_counts(cache._take(parents, moves, held), held, dropped)

@@ -230,11 +230,10 @@ def _through_views(
     )
     real = jnp.arange(length, dtype=np.int32) < n[:, None]
     visible, held = (r < lengths[:, None])[:, None, None], real & (dropped == 0)[:, None]
-    window = read_window(call.window, call.causal)
+    window = cache._read_window(call.window, call.causal)
     if call.causal:
-        visible = cache.mask(length, n, layer=layer)
-        held, stop = visible[:, 0].any(-1), visible.sum(-1, np.int32, keepdims=True)
-        visible &= r >= stop - (cache.capacity if window is None else window)
+        visible = cache._mask(length, n, cache._read_layer(layer), window)
+        held = visible[:, 0].any(-1)
     k, v, visible, real, held = (
         x.reshape(*batch, *x.shape[1:]) for x in (k, v, visible, real, held)
     )

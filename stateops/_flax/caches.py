@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from stateops._buffers.cache import Cache
 from stateops._buffers.kv_cache import KVCache
 from stateops._buffers.paged_cache import PagedKVCache
+from stateops._core.indices import static_size
 
 
 def create(*sizes: Any, pages: Any = None, page_size: Any = None, **options: Any) -> Any:
@@ -15,6 +17,13 @@ def create(*sizes: Any, pages: Any = None, page_size: Any = None, **options: Any
     paging = {k: v for k, v in {"pages": pages, "page_size": page_size}.items() if v is not None}
     kind: Any = PagedKVCache if paging else KVCache
     return kind.create(*sizes, **paging, **options)
+
+
+def window_for(window: object, capacity: int) -> int | None:
+    """The window of a layer's new cache. It has none if that is traced, or exceeds the capacity."""
+    if isinstance(window, int | np.integer) and 1 <= window <= static_size(capacity, "capacity", 1):
+        return int(window)
+    return None
 
 
 def map_cache(fun: Callable[[Any], Any], x: Any) -> Any:

@@ -43,7 +43,7 @@ class CachedAttention(nn.Module):
         causal: Whether a token sees only itself and those before it. `None` means yes, except for
             cross-attention without `decode`. With `causal=False` and `decode`, the cache holds a
             memory: a call with `inputs_k` replaces it, and one without attends to it.
-        window: As for `KVCache.attend`.
+        window: As for `KVCache.create`: the cache forgets, and a row's tokens have no limit.
         soft_cap: As for `KVCache.attend`.
         value_dim: The size of a head of values. `None` means that of the keys.
         storage: As for `KVCache.create`.
@@ -233,6 +233,7 @@ class CachedAttention(nn.Module):
         sharding = like.update(spec=jax.P(*tuple(like.spec)[::2])) if any(like.spec) else None
         options = {name: getattr(self, name) for name in ("storage", "pages", "page_size")}
         capacity = length if self.capacity is None else self.capacity
+        options["window"] = caches.window_for(self.window, capacity)
         sizes = len(n) if packed else slots, capacity, *head, k.dtype
         return caches.create(*sizes, value_dim=v.shape[-1], sharding=sharding, **options)
 

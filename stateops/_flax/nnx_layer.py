@@ -41,7 +41,7 @@ class CachedAttention(nnx.MultiHeadAttention):
         decode: Whether to keep keys and values, in the `nnx.Cache` `kv`.
         capacity: The most tokens that the cache holds for each row, unless `init_cache` says.
         causal: As for `stateops.linen.CachedAttention`.
-        window: As for `KVCache.attend`.
+        window: As for `KVCache.create`: the cache forgets, and a row's tokens have no limit.
         soft_cap: As for `KVCache.attend`.
         value_dim: The size of a head of values. `None` means that of the keys.
         storage: As for `KVCache.create`.
@@ -124,7 +124,8 @@ class CachedAttention(nnx.MultiHeadAttention):
         if capacity is None and (capacity := self.capacity) is None:
             raise ValueError("Give the layer or init_cache a capacity: the most tokens in a row.")
         dtype = dtype or self.key.dtype or jnp.promote_types(self.key.param_dtype, jnp.float32)
-        options = {"value_dim": self.value.out_features[1], "storage": self.storage} | options
+        own = {"value_dim": self.value.out_features[1], "storage": self.storage}
+        options = own | {"window": caches.window_for(self.window, capacity)} | options
         sizes = slots, capacity, *self.key.out_features, dtype
         self.kv = nnx.Cache(caches.create(*sizes, **options))
 

@@ -1,6 +1,6 @@
 """Saving and restoring our pytrees with `flax.serialization`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -13,11 +13,20 @@ from stateops._core.placement import place, placement_of
 from stateops._core.types import PyTree, Tree
 
 Path = tuple[str, ...]
+State = Mapping[str, Any]
+Upgrade = Callable[[PyTree, State], State]
 
 
-def register_with_flax(cls: type) -> None:
-    """Lets `flax.serialization` save and restore the pytree class `cls`."""
-    serialization.register_serialization_state(cls, _to_state_dict, _from_state_dict, override=True)
+def register_with_flax(cls: type, upgrade: Upgrade | None = None) -> None:
+    """Lets `flax.serialization` save and restore the pytree class `cls`.
+
+    `upgrade(target, state)` gives a state of any earlier format the fields of today's.
+    """
+
+    def restore(target: Tree, state: State) -> Tree:
+        return _from_state_dict(target, upgrade(target, state) if upgrade else state)
+
+    serialization.register_serialization_state(cls, _to_state_dict, restore, override=True)
 
 
 def _to_state_dict(node: PyTree) -> dict[str, Any]:
@@ -32,7 +41,7 @@ def _to_state_dict(node: PyTree) -> dict[str, Any]:
     return state
 
 
-def _from_state_dict(target: Tree, state: Mapping[str, Any]) -> Tree:
+def _from_state_dict(target: Tree, state: State) -> Tree:
     """`state` in the form of `target`. Flax itself would accept any shape, dtype or extra leaf."""
     root = serialization.current_path()
     found = jax.tree.leaves_with_path(state, is_leaf=lambda x: not isinstance(x, Mapping))

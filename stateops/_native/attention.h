@@ -1,8 +1,9 @@
-// Attention over a dense or paged cache, on plain memory. It has no dependency on XLA, so that
-// sanitizers can test it.
+// Attention over a dense or paged cache and its gradient, on plain memory. It has no dependency on
+// XLA, so that sanitizers can test it.
 //
 // The queries of a slot are cut into tiles. A tile with few queries is split further into runs of
-// rows, whose partial sums are merged in order. Neither depends on the number of threads.
+// rows, whose partial sums are merged in order. Neither depends on the number of threads. All the
+// memory is allocated before the first task starts.
 
 #ifndef STATEOPS_NATIVE_ATTENTION_H_
 #define STATEOPS_NATIVE_ATTENTION_H_
@@ -12,193 +13,187 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <tuple>
 #include <vector>
 
+#include "attention_call.h"
 #include "cpu.h"
-#include "floats.h"
 
-namespace stateops {
-
-enum class Format { kFloat32, kBFloat16, kFloat16, kE4M3, kE5M2, kInt8 };
-
-constexpr int64_t ItemBytes(Format format) {
-  return format == Format::kFloat32 ? 4 : format <= Format::kFloat16 ? 2 : 1;
-}
-
-// One call. The sizes are true, but no value in an array is trusted. `Operands` in
-// `_ops/attention/case.py` describes the arrays. Those that a call doesn't have are null.
-struct Attention {
-  int64_t slots, tokens, q_heads, heads, head_dim, value_dim, layers, capacity;
-  int64_t pages, page_size;  // 0 for a dense cache
-  int64_t bias_slots, bias_heads, bias_tokens;
-  bool packed, causal;
-  float soft_cap;  // 0 for none
-  Format format;
-  const float *q, *scale, *k_scales, *v_scales, *sinks, *bias;
-  const char *k, *v;
-  const int32_t *n, *lengths, *dropped, *table, *layer, *window;
-  float* out;
-
-  int64_t group() const { return q_heads / heads; }
-  int64_t table_width() const { return (capacity + page_size - 1) / page_size; }
-};
-
-// Consecutive tokens of one slot, for some of the cache's heads.
-struct Tile {
-  const Attention* call;
-  int64_t slot, layer, head, heads;
-  int64_t token, tokens;  // among all the tokens of `q`
-  int64_t position;       // of the first token, if the call is causal
-  int64_t window;         // the most rows that a token sees
-  int64_t begin, end;     // the rows that any of them sees
-  int64_t task, tasks;    // those that share these rows
-  int64_t queries() const { return tokens * call->group(); }  // for each head
-  int64_t Token(int64_t query) const { return token + query / call->group(); }
-  int64_t Head(int64_t h, int64_t query) const {
-    return (head + h) * call->group() + query % call->group();
-  }
-};
-
-// Zeroed floats that start on a cache line.
-class Floats {
- public:
-  explicit Floats(int64_t size = 0) : memory_(size ? size + kLineBytes / 4 : 0) {}
-  float* data() {
-    return memory_.data() + -reinterpret_cast<uintptr_t>(memory_.data()) % kLineBytes / 4;
-  }
-
- private:
-  std::vector<float> memory_;
-};
-
-// The running softmax of each query of a tile, over the rows from `begin` to `end`.
-struct Task {
-  int64_t tile, begin, end;
-  int64_t width = 0;  // the floats in a row of `sums`
-  Floats peaks{}, totals{}, sums{};
-};
-
-inline constexpr int64_t kBlockRows = 64;  // these fit in the first-level cache
-inline constexpr int64_t kTileQueries = 64, kFewQueries = 16, kTaskRows = 512;
-inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
-inline constexpr float kLowest = std::numeric_limits<float>::lowest();
-
-// The index among all rows of the keys of the tile's first head, for each position of `task`. The
-// last is repeated for two more blocks, so that no load or prefetch reaches a stale row.
-inline std::vector<int64_t> RowsOf(const Tile& tile, const Task& task) {
-  const Attention& a = *tile.call;
-  std::vector<int64_t> rows(task.end - task.begin + 2 * kBlockRows);
-  int64_t* next = rows.data();
-  for (int64_t at = task.begin; at < task.end;) {
-    int64_t row = ((tile.slot * a.heads + tile.head) * a.layers + tile.layer) * a.capacity + at;
-    int64_t stop = task.end, stride = 1;
-    if (a.table) {
-      const int64_t entry = at / a.page_size, sequence = tile.slot * a.layers + tile.layer;
-      const int64_t page = a.table[sequence * a.table_width() + entry];
-      const int64_t first = tile.layer * a.pages + std::clamp<int64_t>(page, 0, a.pages - 1);
-      stride = 2 * a.heads, stop = std::min(stop, (entry + 1) * a.page_size);
-      row = (first * a.page_size + at % a.page_size) * stride + 2 * tile.head;
-    }
-    for (; at < stop; ++at, row += stride) *next++ = row;
-  }
-  std::fill(next, rows.data() + rows.size(), next[-1]);
-  return rows;
-}
-
-}  // namespace stateops
-
-#define STATEOPS_FOR_EACH_ISA "attention_task.h"
+#define STATEOPS_FOR_EACH_ISA "attention_kernels.h"
 #include "vectors.h"
 
 namespace stateops {
 
-// Writes zeros for padding and NaN for a query that lacks a row, and adds tiles for the rest.
-inline void AddTiles(const Attention& a, std::vector<Tile>& tiles) {
-  const int64_t layer = a.layer ? *a.layer : 0, width = a.q_heads * a.value_dim;
+// Adds tiles for the queries whose rows are held. For the other tokens it calls `blank(from, to,
+// x)`, where `x` is zero for padding and NaN for a query that lacks a row.
+template <typename Blank>
+void AddTiles(const Attention& a, std::vector<Tile>& tiles, const Blank& blank) {
+  const int64_t layer = a.layer ? *a.layer : 0;
   const int64_t window = a.window ? std::max(*a.window, 0) : a.capacity;
   const int64_t step = std::max<int64_t>(1, kTileQueries / a.group());
   const bool exists = 0 <= layer && layer < a.layers;
+  const float nan = std::numeric_limits<float>::quiet_NaN();
   int64_t done = 0;
-  auto fill = [&](int64_t stop, float x) {
-    std::fill(a.out + done * width, a.out + stop * width, x);
-    done = stop;
-  };
   for (int64_t slot = 0; slot < a.slots; ++slot) {
-    if (!a.packed) fill(slot * a.tokens, 0);
+    if (!a.packed) blank(done, slot * a.tokens, 0), done = slot * a.tokens;
     const int64_t n = std::clamp<int64_t>(a.n[slot], 0, a.tokens - (a.packed ? done : 0));
-    const int64_t at = slot * a.layers + layer, stop = done + n;
-    const int64_t length = exists ? std::clamp<int64_t>(a.lengths[at], 0, a.capacity) : 0;
+    const int64_t at = slot * a.layers + layer;
+    const int64_t oldest = exists && a.forgotten ? std::max(a.forgotten[at], 0) : 0;
+    const int64_t length = exists ? std::clamp<int64_t>(a.lengths[at], 0, oldest + a.capacity) : 0;
     const int64_t dropped = exists ? std::max(a.dropped[at], 0) : 1, first = length + dropped - n;
-    int64_t held = dropped ? 0 : n;
-    if (a.causal) held = first < 0 ? 0 : std::max<int64_t>(0, n - dropped);
-    for (int64_t t = 0; t < held; t += step) {
-      const int64_t count = std::min(step, held - t), position = first + t;
+    int64_t from = 0, to = dropped || oldest ? 0 : n;
+    if (a.causal) to = first < 0 ? 0 : std::max<int64_t>(0, n - dropped);
+    if (oldest) from = std::clamp<int64_t>(oldest + window - 1 - first, 0, to);
+    for (int64_t t = from; t < to; t += step) {
+      const int64_t count = std::min(step, to - t), position = first + t;
       const int64_t begin = a.causal ? std::max<int64_t>(0, position + 1 - window) : 0;
       const int64_t end = a.causal ? position + count : length;
       // The heads of a page are interleaved, so one task streams through all of them.
-      const int64_t heads = a.table && count * a.group() <= kFewQueries ? a.heads : 1;
+      const int64_t heads = a.table && a.out && count * a.group() <= kFewQueries ? a.heads : 1;
       for (int64_t head = 0; head < a.heads; head += heads) {
         tiles.push_back(
             {&a, slot, layer, head, heads, done + t, count, position, window, begin, end, 0, 0});
       }
     }
-    done += held;
-    fill(stop, std::numeric_limits<float>::quiet_NaN());
+    blank(done, done + from, nan), blank(done + to, done + n, nan);
+    done += n;
   }
-  fill(a.packed ? a.tokens : a.slots * a.tokens, 0);
+  blank(done, a.packed ? a.tokens : a.slots * a.tokens, 0);
+}
+
+inline int64_t Cost(const Tile& tile) {
+  const int64_t row = tile.call->head_dim + tile.call->value_dim;
+  return (tile.end - tile.begin) * tile.heads * (tile.queries() + 1) * row;
+}
+
+// A workspace for each thread that `tiles` deserve. Their calls all have the same sizes.
+template <typename Pool>
+std::vector<Workspace> Workspaces(Pool& pool, const Tuning& tuning, const std::vector<Tile>& tiles,
+                                  int64_t tasks) {
+  int64_t work = 0, queries = 0;
+  for (const Tile& tile : tiles) {
+    work += Cost(tile), queries = std::max(queries, tile.heads * tile.queries());
+  }
+  std::vector<Workspace> spaces;
+  const int64_t threads = std::min(std::max<int64_t>(1, ThreadsFor(pool, tuning, work)), tasks);
+  for (int64_t i = 0; i < threads; ++i) spaces.emplace_back(*tiles[0].call, queries);
+  return spaces;
 }
 
 // Merges the partial sums of a tile's tasks, and the sinks, into the output.
-inline void Merge(const Tile& tile, Task* tasks) {
+inline void Merge(const Tile& tile, const Task* tasks) {
   const Attention& a = *tile.call;
   for (int64_t i = 0; i < tile.heads * tile.queries(); ++i) {
-    const int64_t query = i % tile.queries(), head = tile.Head(i / tile.queries(), query);
-    const float sink = a.sinks ? a.sinks[head] : -kInfinity;
+    const int64_t query = tile.Query(i / tile.queries(), i % tile.queries());
+    const float sink = a.sinks ? a.sinks[query % a.q_heads] : -kInfinity;
     float peak = std::max(sink, kLowest);
-    for (int64_t t = 0; t < tile.tasks; ++t) peak = std::max(peak, tasks[t].peaks.data()[i]);
+    for (int64_t t = 0; t < tile.tasks; ++t) peak = std::max(peak, tasks[t].peaks[i]);
     float total = std::exp(sink - peak);
-    float* const out = a.out + (tile.Token(query) * a.q_heads + head) * a.value_dim;
+    float* const out = a.out + query * a.value_dim;
     std::fill(out, out + a.value_dim, 0.f);
-    for (Task* task = tasks; task != tasks + tile.tasks; ++task) {
-      const float fade = std::exp(task->peaks.data()[i] - peak);
-      const float* const sums = task->sums.data() + i * task->width;
-      total += fade * task->totals.data()[i];
+    for (const Task* task = tasks; task != tasks + tile.tasks; ++task) {
+      const float fade = std::exp(task->peaks[i] - peak);
+      const float* const sums = task->sums + i * RoundUp(a.value_dim, kLineFloats);
+      total += fade * task->totals[i];
       for (int64_t d = 0; d < a.value_dim; ++d) out[d] += fade * sums[d];
     }
-    const float inverse = total == 0 ? 0 : 1 / total;
+    const float inverse = Finish(a, query, peak, total);
     for (int64_t d = 0; d < a.value_dim; ++d) out[d] *= inverse;
   }
-  for (Task* task = tasks; task != tasks + tile.tasks; ++task) task->sums = Floats();
+}
+
+// Gives the tasks of the tiles with few queries their sums, in memory that it returns.
+inline Floats PartialSums(const std::vector<Tile>& tiles, std::vector<Task>& tasks) {
+  auto sizes = [&](const Task& task) {
+    const Tile& tile = tiles[task.tile];
+    const int64_t queries = tile.few() ? tile.heads * tile.queries() : 0;
+    return std::pair(RoundUp(queries, kLineFloats),
+                     queries * RoundUp(tile.call->value_dim, kLineFloats));
+  };
+  int64_t size = 0;
+  for (const Task& task : tasks) size += 2 * sizes(task).first + sizes(task).second;
+  Floats memory(size);
+  float* next = memory.data();
+  for (Task& task : tasks) {
+    const auto [queries, sums] = sizes(task);
+    task.peaks = next, task.totals = next + queries, task.sums = next + 2 * queries;
+    next = task.sums + sums;
+  }
+  return memory;
 }
 
 template <typename Pool>
 void Attend(Pool& pool, const Tuning& tuning, const std::vector<Attention>& calls) {
   std::vector<Tile> tiles;
-  for (const Attention& a : calls) AddTiles(a, tiles);
-  auto cost = [](const Tile& tile) {
-    const int64_t row = tile.call->head_dim + tile.call->value_dim;
-    return (tile.end - tile.begin) * tile.heads * (tile.queries() + 1) * row;
-  };
+  for (const Attention& a : calls) {
+    AddTiles(a, tiles, [&a](int64_t from, int64_t to, float x) {
+      from *= a.q_heads, to *= a.q_heads;
+      std::fill(a.out + from * a.value_dim, a.out + to * a.value_dim, x);
+      if (a.statistics) std::fill(a.statistics + 2 * from, a.statistics + 2 * to, 0.f);
+    });
+  }
   // With the dearest first, the threads finish together.
-  std::sort(tiles.begin(), tiles.end(), [&](auto& x, auto& y) { return cost(x) > cost(y); });
+  std::sort(tiles.begin(), tiles.end(), [](auto& x, auto& y) { return Cost(x) > Cost(y); });
   std::vector<Task> tasks;
   std::vector<std::atomic<int64_t>> unfinished(tiles.size());
-  int64_t work = 0;
   for (int64_t i = 0; i < static_cast<int64_t>(tiles.size()); ++i) {
     Tile& tile = tiles[i];
     const int64_t run = tile.heads > 1 ? kTaskRows / 4 : kTaskRows;
-    const int64_t rows = tile.queries() <= kFewQueries ? run : tile.call->capacity;
-    tile.task = tasks.size(), work += cost(tile);
+    const int64_t rows = tile.few() ? run : tile.end - tile.begin;
+    tile.task = tasks.size();
     for (int64_t at = tile.begin; at < tile.end; at += rows) {
-      tasks.push_back({i, at, std::min(tile.end, at + rows)});
+      tasks.push_back({i, at, std::min(tile.end, at + rows), nullptr, nullptr, nullptr});
     }
     unfinished[i] = tile.tasks = tasks.size() - tile.task;
     if (!tile.tasks) Merge(tile, tasks.data());
   }
-  ParallelFor(pool, ThreadsFor(pool, tuning, work), tasks.size(), [&](int64_t i) {
+  const Floats sums = PartialSums(tiles, tasks);
+  const std::vector<Workspace> spaces = Workspaces(pool, tuning, tiles, tasks.size());
+  ParallelWork(pool, spaces.size(), tasks.size(), [&](int64_t i, int64_t thread) {
     const Tile& tile = tiles[tasks[i].tile];
-    STATEOPS_DISPATCH(tuning.isa, RunTask)(tile, tasks[i]);
+    if (!tile.few()) return STATEOPS_DISPATCH(tuning.isa, AttendMany)(tile, spaces[thread]);
+    STATEOPS_DISPATCH(tuning.isa, AttendFew)(tile, tasks[i], spaces[thread]);
     if (--unfinished[tasks[i].tile] == 0) Merge(tile, &tasks[tile.task]);
+  });
+}
+
+template <typename Pool>
+void Clear(Pool& pool, const Tuning& tuning, float* data, int64_t size) {
+  const int64_t step = int64_t{1} << tuning.task_shift;
+  ParallelFor(pool, ThreadsFor(pool, tuning, size), (size + step - 1) / step, [&](int64_t i) {
+    std::fill(data + i * step, data + std::min(size, (i + 1) * step), 0.f);
+  });
+}
+
+// The tiles that may add to the same rows are one task, and take their turns in a fixed order.
+template <typename Pool>
+void AttendBackward(Pool& pool, const Tuning& tuning, const std::vector<Attention>& calls) {
+  std::vector<Tile> tiles;
+  for (const Attention& a : calls) {
+    AddTiles(a, tiles, [&a](int64_t from, int64_t to, float) {
+      std::fill(a.dq + from * a.q_heads * a.head_dim, a.dq + to * a.q_heads * a.head_dim, 0.f);
+    });
+    if (a.dk) Clear(pool, tuning, a.dk, a.rows() * a.k_width());
+    if (a.dk && !a.table) Clear(pool, tuning, a.dv, a.rows() * a.v_width());
+  }
+  auto rows = [](const Tile& tile) {
+    const Attention& a = *tile.call;
+    return std::tuple(&a, tile.head, a.table ? 0 : tile.slot, a.dk ? 0 : tile.token);
+  };
+  std::sort(tiles.begin(), tiles.end(), [&](auto& x, auto& y) {
+    return std::pair(rows(x), x.token) < std::pair(rows(y), y.token);
+  });
+  std::vector<size_t> starts;
+  for (size_t i = 0; i < tiles.size(); ++i) {
+    if (!i || rows(tiles[i]) != rows(tiles[i - 1])) starts.push_back(i);
+  }
+  const int64_t tasks = starts.size();
+  starts.push_back(tiles.size());
+  const std::vector<Workspace> spaces = Workspaces(pool, tuning, tiles, tasks);
+  ParallelWork(pool, spaces.size(), tasks, [&](int64_t task, int64_t thread) {
+    for (size_t i = starts[task]; i < starts[task + 1]; ++i) {
+      STATEOPS_DISPATCH(tuning.isa, AddGradients)(tiles[i], spaces[thread]);
+    }
   });
 }
 

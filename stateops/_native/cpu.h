@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <cstring>
 #include <memory>
+#include <new>
 #include <thread>
 
 #if defined(__x86_64__) && defined(__GNUC__)
@@ -115,13 +116,14 @@ int64_t ThreadsFor(Pool& pool, const Tuning& tuning, int64_t bytes) {
   return useful < 2 ? 1 : std::min<int64_t>(useful, pool.num_threads());
 }
 
-// Calls `task(i)` for each `i` below `count`, on at most `threads` threads: this one, and helpers
-// from `pool`. They take tasks from a counter, so a busy pool delays nothing and can't deadlock.
+// Calls `task(i, thread)` for each `i` below `count`, on at most `threads` threads: this one, which
+// is number 0, and helpers from `pool`. They take tasks from a counter, so a busy pool delays nothing
+// and can't deadlock. A task must not throw, and so not allocate: a pool would end the process.
 template <typename Pool, typename Task>
-void ParallelFor(Pool& pool, int64_t threads, int64_t count, const Task& task) {
+void ParallelWork(Pool& pool, int64_t threads, int64_t count, const Task& task) {
   const int64_t helpers = std::min(threads, count) - 1;
   if (helpers <= 0) {
-    for (int64_t i = 0; i < count; ++i) task(i);
+    for (int64_t i = 0; i < count; ++i) task(i, 0);
     return;
   }
   struct Progress {
@@ -129,27 +131,37 @@ void ParallelFor(Pool& pool, int64_t threads, int64_t count, const Task& task) {
   };
   // A helper may start after this function has returned. It then touches only `progress`.
   auto progress = std::make_shared<Progress>();
-  auto work = [progress, count, task = &task] {
+  auto work = [progress, count, task = &task](int64_t thread) {
     int64_t done = 0;
     for (int64_t i; (i = progress->next.fetch_add(1, std::memory_order_relaxed)) < count; ++done) {
-      (*task)(i);
+      (*task)(i, thread);
     }
     progress->done.fetch_add(done, std::memory_order_release);
   };
   // Helpers round, and flush subnormals, as this thread does, or results would depend on timing.
   std::fenv_t ours;
   std::fegetenv(&ours);
-  for (int64_t i = 0; i < helpers; ++i) {
-    pool.Schedule([work, ours] {
-      std::fenv_t theirs;
-      std::fegetenv(&theirs);
-      std::fesetenv(&ours);
-      work();
-      std::fesetenv(&theirs);
-    });
+  try {
+    for (int64_t thread = 1; thread <= helpers; ++thread) {
+      pool.Schedule([work, ours, thread] {
+        std::fenv_t theirs;
+        std::fegetenv(&theirs);
+        std::fesetenv(&ours);
+        work(thread);
+        std::fesetenv(&theirs);
+      });
+    }
+  } catch (const std::bad_alloc&) {
+    // Earlier helpers may be using `task` already, so finish with those.
   }
-  work();
+  work(0);
   while (progress->done.load(std::memory_order_acquire) < count) std::this_thread::yield();
+}
+
+// The same for a `task(i)`.
+template <typename Pool, typename Task>
+void ParallelFor(Pool& pool, int64_t threads, int64_t count, const Task& task) {
+  ParallelWork(pool, threads, count, [&task](int64_t i, int64_t) { task(i); });
 }
 
 }  // namespace stateops

@@ -1,68 +1,124 @@
-"""Attention in plain JAX, as a loop over blocks of rows, from the first seen to the last."""
+"""Attention and its gradient in plain JAX, with the memory of one block of scores at a time."""
 
 import functools
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from stateops._ops.attention import tiling
-from stateops._ops.attention.case import Backend, Case, Operands, over_batch
+from stateops._core.tracing import broadcasting
+from stateops._ops.attention import products, tiling
+from stateops._ops.attention.case import Case, Operands, Saved, TrainingBackend, over_batch
+from stateops._ops.attention.loops import Loops
+from stateops._ops.attention.span import ROWS, Parts, Span
+from stateops._ops.attention.tiling import Sums, Tiles
 
-# The keys to read at once. They should fit a CPU's cache. On accelerators loop iterations are
-# expensive, so blocks are larger.
-_CPU_BLOCK_BYTES = 2 << 20
-_ACCELERATOR_BLOCK_BYTES = 32 << 20
-_MIN_BLOCK = 32
+Read = TypeVar("Read")
 
 
-class _Blocks(Backend):
+class _Blocks(TrainingBackend):
     def attend(self, case: Case, x: Operands) -> Array:
         def one(x: Operands) -> Array:
-            return tiling.attend(x, case.options, functools.partial(_over_rows, case, x))
+            return tiling.attend(x, case.options, functools.partial(_quickest_sums, case, x))
 
         return over_batch(one, x)
+
+    def save(self, case: Case, x: Operands) -> Saved:
+        def one(x: Operands) -> Saved:
+            return tiling.save(x, case.options, functools.partial(_sums, case, x, products.matrix))
+
+        return over_batch(one, x)
+
+    def gradients(
+        self, case: Case, x: Operands, statistics: Array, cotangent: Array
+    ) -> Mapping[str, Array]:
+        return over_batch(functools.partial(_gradients, case), x, statistics, cotangent)
 
 
 IMPLEMENTATION = _Blocks()
 
 
-def _over_rows(case: Case, x: Operands, tiles: tiling.Tiles) -> tiling.Sums:
-    options, q = case.options, tiles.q
-    capacity, (count, heads, group, tokens, head_dim) = options.capacity, q.shape
-    budget = _CPU_BLOCK_BYTES if case.target.platform == "cpu" else _ACCELERATOR_BLOCK_BYTES
-    # Each block rescales every query's sum, so many queries want long blocks. But it is a copy.
-    size = budget // (count * heads * head_dim * q.dtype.itemsize)
-    size = max(size, min(group * tokens, 2 * head_dim))
-    size = min(max(min(size, capacity // 16), _MIN_BLOCK), capacity)
+def _sums(case: Case, x: Operands, product: products.Product, tiles: Tiles) -> Sums:
+    loops = Loops.plan(case, x, tiles)
 
-    def add_block(i: Array, sums: tiling.Sums) -> tiling.Sums:
-        start = jnp.minimum(i * size, capacity - size)  # the last block may step back
-        rest = tiles._replace(first=jnp.maximum(tiles.first, i * size))
-        read = functools.partial(tiling.read, x, options, rest, start, size)
-        if x.k.dtype == q.dtype:
-            rows = read()
-        else:
-            # Without a branch in the way, XLA may convert all the rows before the loop.
-            rows = lax.cond(start >= 0, read, lambda: [jnp.zeros_like(a) for a in read()])
-        return sums.merge(tiling.sums_over(x, options, rest, start, rows))
+    def add(span: Span, sums: Sums) -> Sums:
+        return sums.merge(span.sums(_late(case, span, span.rows), product))
 
-    # Finding the range of several devices' sequences would take a collective.
-    seen: Any = (0, capacity) if case.target.partitioned else (tiles.first.min(), tiles.stop.max())
-    zeros = jnp.zeros_like(q[..., :1])
-    values = jnp.broadcast_to(zeros, (*q.shape[:-1], options.value_dim))
-    empty = tiling.Sums(zeros + jnp.finfo(q.dtype).min, zeros, values)
-    low, high = (jnp.asarray(i, np.int32) for i in (seen[0] // size, -(-seen[1] // size)))
-    by_blocks = functools.partial(lax.fori_loop, low, high, add_block, empty)
-    as_stored = x.table is None and x.k.shape[2] == capacity and x.k.dtype == q.dtype
-    if case.target.partitioned or x.packed or not as_stored or 8 * group * tokens > head_dim:
+    def of_part(_: None, tiles: Tiles) -> tuple[None, Sums]:
+        return None, loops.over_rows(add, _empty(case, tiles), tiles)
+
+    return loops.over_queries(of_part, None, tiles)[1]
+
+
+def _empty(case: Case, tiles: Tiles) -> Sums:
+    zeros = jnp.zeros_like(tiles.q[..., :1])
+    values = jnp.broadcast_to(zeros, (*zeros.shape[:-1], case.options.value_dim))
+    return Sums(zeros + jnp.finfo(zeros.dtype).min, zeros, values)
+
+
+def _late(case: Case, span: Span, read: Callable[[], Read]) -> Read:
+    """`read()`. Without a branch in the way, XLA may convert all the rows before the loop."""
+    is_only = span.count == case.options.capacity
+    if span.x.k.dtype == span.x.sum_dtype or is_only or case.target.host_runs_control_flow:
+        return read()
+    return lax.cond(span.repeated >= 0, read, lambda: jax.tree.map(jnp.zeros_like, read()))
+
+
+def _quickest_sums(case: Case, x: Operands, tiles: Tiles) -> Sums:
+    capacity, (_, _, group, tokens, head_dim) = case.options.capacity, tiles.q.shape
+    by_blocks = functools.partial(_sums, case, x, products.fastest(case), tiles)
+    as_stored = x.table is None and x.k.shape[2] == capacity and x.k.dtype == tiles.q.dtype
+    branches = not case.target.partitioned and not case.target.host_runs_control_flow
+    if not branches or x.packed or not as_stored or 8 * group * tokens > head_dim:
         return by_blocks()
     # XLA can read these rows without a copy, twice as fast as by blocks, but only unmasked.
     # A stale value has a weight of 0, so it either adds nothing or shows as NaN.
+    empty = _empty(case, tiles)
     quick = lax.cond(
-        2 * (seen[1] - seen[0]) > capacity,
-        lambda: tiling.sums_over(x, options, tiles, np.int32(0), [x.k, x.v]),
-        lambda: empty._replace(values=values + np.nan),
+        2 * (tiles.stop.max() - tiles.first.min()) > capacity,
+        lambda: Span.whole(x, case.options, tiles).sums([x.k, x.v]),
+        lambda: empty._replace(values=empty.values + np.nan),
     )
     return lax.cond(jnp.isnan(quick.values).any(), by_blocks, lambda: quick)
+
+
+@broadcasting()
+def _gradients(case: Case, x: Operands, statistics: Array, cotangent: Array) -> Parts:
+    layout = tiling.Tiling(x, case.options)
+    loops = Loops.plan(case, x, layout.tiles)
+
+    def of_part(totals: Parts, tiles: Tiles, *given: Array) -> tuple[Parts, Array]:
+        def add(span: Span, carry: tuple[Parts, Array]) -> tuple[Parts, Array]:
+            (totals, dq), parts = carry, _late(case, span, lambda: span.read(*ROWS, "bias"))
+            moving = {name: parts[name] for name in totals}
+            share = functools.partial(_share, span, parts, *given)
+            more, more_dq = jax.grad(share, (0, 1))(moving, tiles.q)
+            totals = {name: span.where(name).add(a, more[name]) for name, a in totals.items()}
+            return totals, dq + more_dq
+
+        return loops.over_rows(add, (totals, jnp.zeros_like(tiles.q)), tiles)
+
+    names = [name for name in (*ROWS, "bias") if name in case.wanted]
+    zeros = {name: jnp.zeros_like(getattr(x, name), x.sum_dtype) for name in names}
+    given = layout.tiled(statistics), layout.tiled(cotangent)
+    totals, dq = loops.over_queries(of_part, zeros, layout.tiles, *given)
+    return {**totals, "q": layout.untiled(dq)}
+
+
+def _share(
+    span: Span, parts: Parts, statistics: Array, cotangent: Array, moving: Parts, q: Array
+) -> Array:
+    """A number whose gradient is the span's share of that of `cotangent . out`.
+
+    The peak and the total are constants here. Subtracting `mean` makes up for that.
+    """
+    parts = {**parts, **moving}
+    peak, inverse, mean = jnp.split(statistics, 3, -1)
+    k, v = span.rows(parts)
+    shifted = span.scores(products.matrix(q, k, 3), parts) - peak
+    # The forward pass may have summed in another order, and rounded a score down.
+    shifted -= lax.stop_gradient(jnp.maximum(shifted, 0))
+    return (jnp.exp(shifted) * inverse * (products.matrix(cotangent, v, 3) - mean)).sum()

@@ -2,8 +2,9 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,9 @@ from stateops._dispatch.registry import Implementation
 from stateops._dispatch.target import Target
 
 GATHERS_SHARDS = "it would gather a cache that is sharded outside shard_map"
+ROWS_IN_A_CIRCLE = "it doesn't read a cache that was created with a window"
+
+Result = TypeVar("Result")
 
 
 class Operands(NamedTuple):
@@ -38,6 +42,9 @@ class Operands(NamedTuple):
     window: Any  # a scalar, or `None`
     sinks: Any  # `[q_heads]`, or `None`
     bias: Any  # broadcasts to `[slots, q_heads, T or tokens, capacity]`; -inf hides a row
+    # For a cache with a window, like `lengths`: the first position that is held. Position `p` then
+    # has row and column `p % capacity`, or the page at entry `p // page_size`, round the table.
+    forgotten: Any = None
 
     @property
     def batch_axes(self) -> int:
@@ -67,6 +74,10 @@ class Operands(NamedTuple):
     def sum_dtype(self) -> Any:
         return np.float64 if np.float64 in (self.q.dtype, self.k.dtype) else np.float32
 
+    def whole_batch(self, operand: Array) -> tuple[int, ...]:
+        """The shape that `operand` would have if no element of the batch shared it."""
+        return *self.q.shape[: self.batch_axes], *operand.shape[self.batch_axes :]
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -87,6 +98,16 @@ class Case:
     target: Target
     types: Operands
     options: Options
+    wanted: tuple[str, ...] = ()  # in a backward pass, the operands that get a gradient
+
+
+class Saved(NamedTuple):
+    """What the forward pass keeps for the backward one, in the dtype of the sums."""
+
+    out: Array
+    # Like `out`, with a last axis of 2: a weight is `exp(score - first) * second`. The second is 0
+    # for a query that sees no row. One logarithm would lose the total beside a large bias.
+    statistics: Array
 
 
 class Backend(Implementation[Case], abc.ABC):
@@ -99,6 +120,24 @@ class Backend(Implementation[Case], abc.ABC):
     def lowering_context(self, ctx: Any) -> Any:
         """The context in which `attend` is lowered, given that of the call."""
         return ctx
+
+
+class TrainingBackend(Backend):
+    """An implementation with a backward pass."""
+
+    @abc.abstractmethod
+    def save(self, case: Case, x: Operands) -> Saved:
+        """The forward pass."""
+
+    @abc.abstractmethod
+    def gradients(
+        self, case: Case, x: Operands, statistics: Array, cotangent: Array
+    ) -> Mapping[str, Array]:
+        """Those of the wanted rows and bias, and as `"q"` that of the scaled queries.
+
+        `statistics` has a third number for each query, `cotangent . out`. Every gradient has all
+        the batch axes of `x.q`, and the dtype of the sums.
+        """
 
 
 class KernelBackend(Backend):
@@ -117,10 +156,10 @@ class KernelBackend(Backend):
         return None if case.types.sum_dtype == np.float32 else "it doesn't sum in float64"
 
 
-def over_batch(fun: Callable[[Operands], Array], x: Operands) -> Array:
-    """`fun` for each element of the batch."""
+def over_batch(fun: Callable[..., Result], x: Operands, *others: object) -> Result:
+    """`fun(x, *others)` for each element of the batch."""
     if not x.batch_axes:
-        return fun(x)
-    axes = jax.tree.map(lambda a: 0 if len(a) == len(x.q) else None, x)
-    shared = jax.tree.map(lambda a: a if len(a) == len(x.q) else a[0], x)
-    return jax.vmap(lambda x: over_batch(fun, x), (axes,))(shared)
+        return fun(x, *others)
+    axes = jax.tree.map(lambda a: 0 if len(a) == len(x.q) else None, (x, *others))
+    shared = jax.tree.map(lambda a: a if len(a) == len(x.q) else a[0], (x, *others))
+    return jax.vmap(functools.partial(over_batch, fun), axes)(*shared)

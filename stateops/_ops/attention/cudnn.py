@@ -15,6 +15,7 @@ from jax import Array
 from stateops._core import compat
 from stateops._ops.attention import tiling
 from stateops._ops.attention.case import Case, KernelBackend, Operands
+from stateops._ops.attention.span import Span
 
 
 class _CuDNN(KernelBackend):
@@ -50,22 +51,23 @@ IMPLEMENTATION = _CuDNN()
 
 def _over_rows(case: Case, x: Operands, tiles: tiling.Tiles) -> Array:
     (count, heads, group, tokens, width), capacity = tiles.q.shape, case.options.capacity
-    rows = tiling.read(x, case.options, tiles, np.int32(0), capacity)
+    span = Span.whole(x, case.options, tiles)
     q = tiles.q.reshape(count, heads * group, tokens, width)
-    visible, bias = tiles.sees(0, capacity)[:, None], None
+    visible, bias = span.between(tiles.first, tiles.stop)[:, None], None
     if x.bias is not None:
-        bias = tiling.tiled_bias(x, tiles, 0, capacity)
+        bias = span.bias()
         bias = bias.reshape(len(bias), -1, *bias.shape[3:])
         visible &= bias != -np.inf
         bias = jnp.where(visible, bias, 0).astype(x.q.dtype)
-    q, k, v = (a.swapaxes(1, 2).astype(x.q.dtype) for a in (q, *rows))
+    q, k, v = (a.swapaxes(1, 2).astype(x.q.dtype) for a in (q, *span.rows()))
+    last = tiles.stop if tiles.origin is None else tiles.stop + tiles.origin % capacity
     out = jax.nn.dot_product_attention(
         q,
         k,
         v,
         bias=bias,
         mask=visible,
-        key_value_seq_lengths=jnp.maximum(tiles.stop.max(1), 1),
+        key_value_seq_lengths=jnp.clip(last.max(1), 1, capacity),
         implementation="cudnn" if case.target.platform == "cuda" else "xla",
     )
     return jnp.where(visible.any(-1, keepdims=True), out.swapaxes(1, 2), 0).reshape(tiles.q.shape)

@@ -20,7 +20,8 @@ from stateops._core import compat
 from stateops._core.indices import MAX_INDEX
 from stateops._ops import mosaic_gpu
 from stateops._ops.attention import tiling
-from stateops._ops.attention.case import Case, KernelBackend, Operands, Options
+from stateops._ops.attention.case import ROWS_IN_A_CIRCLE, Case, KernelBackend, Operands, Options
+from stateops._ops.attention.span import Span
 
 _STREAMS = 8
 _LANES = mosaic_gpu.THREADS // _STREAMS
@@ -40,6 +41,8 @@ class _MosaicGPU(KernelBackend):
         x, options = case.types, case.options
         if why := super().obstacle(case) or mosaic_gpu.obstacle(case.target):
             return why
+        if x.forgotten is not None:
+            return ROWS_IN_A_CIRCLE
         if x.k.dtype.name not in _DTYPES:
             return f"it doesn't read {x.k.dtype}"
         before_hopper = case.target.platform == "cuda" and case.target.capability < 9
@@ -115,7 +118,7 @@ def _over_rows(x: Operands, options: Options, interpret: Any, tiles: tiling.Tile
         origins = slots * heads * x.k.shape[2] + x.held_layer * size
     bias = None
     if x.bias is not None:
-        bias = tiling.tiled_bias(x, tiles, 0, options.capacity)
+        bias = Span.whole(x, options, tiles).bias()
         bias = jnp.broadcast_to(bias, (*tiles.q.shape[:-1], options.capacity))
         bias = chunked(bias, 2, -options.capacity % _STREAMS)
     first, stop = (chunked(jnp.repeat(a[:, None], group, 1), 1) for a in (tiles.first, tiles.stop))

@@ -1,19 +1,22 @@
 """Attention as a C++ kernel on XLA's thread pool, for the CPU."""
 
 import math
+from collections.abc import Mapping
 
 import jax
 import numpy as np
 from jax import Array
 
 from stateops._native import library
-from stateops._ops.attention.case import GATHERS_SHARDS, Backend, Case, Operands
+from stateops._ops.attention.case import GATHERS_SHARDS, Case, Operands, Saved, TrainingBackend
 
-# In the order of `Format` in attention.h.
+# In the order of `Format` in attention_call.h.
 _FORMATS = ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "int8")
+# In the order of `TakeArrays` in attention.cc.
+_ARRAYS = (*Operands._fields, "saved", "cotangent", "out", "statistics", "dq", "dk", "dv")
 
 
-class _Native(Backend):
+class _Native(TrainingBackend):
     def obstacle(self, case: Case) -> str | None:
         if case.target.platform != "cpu":
             return f"it doesn't run on {case.target.platform}"
@@ -25,31 +28,59 @@ class _Native(Backend):
             return "it doesn't sum in float64"
         if case.types.k.dtype.name not in _FORMATS:
             return f"it doesn't read {case.types.k.dtype}"
+        if {"bias", "k_scales", "v_scales"} & set(case.wanted):
+            return "it gives no gradient for a bias or for scales"
         return library.load()
 
     def attend(self, case: Case, x: Operands) -> Array:
-        options, axes, (slots, layers) = case.options, x.batch_axes, x.lengths.shape[-2:]
-        tokens, q_heads, head_dim = x.q.shape[-3:]
-        sizes = [slots, tokens, q_heads, x.heads, head_dim, options.value_dim, layers]
-        sizes += [options.capacity, *((1, 1, 1) if x.bias is None else x.bias.shape[-4:-1])]
-        sizes += [] if x.table is None else [x.k.shape[-4] // layers, x.k.shape[-3]]
-        shape = *x.q.shape[:-1], options.value_dim
+        shape = *x.q.shape[:-1], case.options.value_dim
+        return _call(case, x, {}, {"out": shape})["out"].astype(x.q.dtype)
 
-        # As vectors, which have one layout. XLA may copy to "transpose" an axis of size 1.
-        def flat(shape: tuple[int, ...]) -> tuple[int, ...]:
-            return *shape[:axes], math.prod(shape[axes:])
+    def save(self, case: Case, x: Operands) -> Saved:
+        queries = x.q.shape[:-1]
+        shapes = {"out": (*queries, case.options.value_dim), "statistics": (*queries, 2)}
+        return Saved(**_call(case, x, {}, shapes))
 
-        operands = jax.tree.leaves(x._replace(q=x.q.astype(np.float32)))
-        out = jax.ffi.ffi_call("stateops_attention", jax.ShapeDtypeStruct(flat(shape), np.float32))(
-            *(a.reshape(flat(a.shape)) for a in operands),
-            sizes=np.array(sizes, np.int64),
-            format=np.int64(_FORMATS.index(x.k.dtype.name)),
-            present=np.int64(sum(1 << i for i, a in enumerate(x) if a is not None)),
-            packed=x.packed,
-            causal=options.causal,
-            soft_cap=np.float32(options.soft_cap or 0),
-        )
-        return out.reshape(shape).astype(x.q.dtype)
+    def gradients(
+        self, case: Case, x: Operands, statistics: Array, cotangent: Array
+    ) -> Mapping[str, Array]:
+        shapes = {"dq": x.q.shape}
+        if {"k", "v"} & set(case.wanted):
+            shapes["dk"] = x.whole_batch(x.k)
+            if x.v is not None:
+                shapes["dv"] = x.whole_batch(x.v)
+        found = _call(case, x, {"saved": statistics, "cotangent": cotangent}, shapes)
+        return {name.removeprefix("d"): gradient for name, gradient in found.items()}
 
 
 IMPLEMENTATION = _Native()
+
+
+def _call(
+    case: Case, x: Operands, more: dict[str, Array], results: dict[str, tuple[int, ...]]
+) -> dict[str, Array]:
+    """Runs the kernel with `more` operands, for float32 `results` of these shapes."""
+    options, axes, (slots, layers) = case.options, x.batch_axes, x.lengths.shape[-2:]
+    tokens, q_heads, head_dim = x.q.shape[-3:]
+    sizes = [slots, tokens, q_heads, x.heads, head_dim, options.value_dim, layers]
+    sizes += [options.capacity, *((1, 1, 1) if x.bias is None else x.bias.shape[-4:-1])]
+    if x.table is not None:
+        sizes += [x.k.shape[-4] // layers, x.k.shape[-3], x.table.shape[-1]]
+
+    # As vectors, which have one layout. XLA may copy to "transpose" an axis of size 1.
+    def flat(shape: tuple[int, ...]) -> tuple[int, ...]:
+        return *shape[:axes], math.prod(shape[axes:])
+
+    given = x._replace(q=x.q.astype(np.float32))._asdict() | more
+    operands = {name: a for name, a in given.items() if a is not None}
+    types = [jax.ShapeDtypeStruct(flat(shape), np.float32) for shape in results.values()]
+    found = jax.ffi.ffi_call("stateops_attention", types)(
+        *(a.reshape(flat(a.shape)) for a in operands.values()),
+        sizes=np.array(sizes, np.int64),
+        format=np.int64(_FORMATS.index(x.k.dtype.name)),
+        present=np.int64(sum(1 << _ARRAYS.index(name) for name in (*operands, *results))),
+        packed=x.packed,
+        causal=options.causal,
+        soft_cap=np.float32(options.soft_cap or 0),
+    )
+    return {name: a.reshape(results[name]) for name, a in zip(results, found, strict=True)}

@@ -9,7 +9,7 @@ from jax import Array
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel
 
 from stateops._ops.attention import tiling
-from stateops._ops.attention.case import Case, KernelBackend, Operands
+from stateops._ops.attention.case import ROWS_IN_A_CIRCLE, Case, KernelBackend, Operands
 
 _LANES = 128
 # Blocks that fit the default limit on vector memory. JAX's tuned ones assume a raised limit.
@@ -27,6 +27,8 @@ class _RaggedPaged(KernelBackend):
             return why
         if x.table is None:
             return "it needs a PagedKVCache"
+        if x.forgotten is not None:
+            return ROWS_IN_A_CIRCLE
         if x.q.dtype != x.k.dtype or x.k.dtype.name not in ("bfloat16", "float32"):
             return "the queries and the stored rows must both be bfloat16, or both float32"
         if options.value_dim != x.q.shape[-1] or options.value_dim % _LANES:

@@ -8,11 +8,11 @@ BACKENDS = Registry[Backend](
     __package__,
     {
         "native": ("cpu",),
-        # These have not run on their hardware.
+        # These three have not run on their hardware.
         "mosaic_gpu": BY_NAME,
         "cudnn": BY_NAME,
         "ragged_paged": BY_NAME,
-        "blocks": ("cpu", "tpu"),
-        "xla": ANY_PLATFORM,
+        "xla": BY_NAME,  # its memory grows with the queries times the capacity
+        "blocks": ANY_PLATFORM,
     },
 )

@@ -15,7 +15,7 @@ from versions import only_if
 
 import stateops as so
 from stateops._dispatch.target import Target
-from stateops._ops.attention import mosaic_gpu, ragged_paged, xla
+from stateops._ops.attention import mosaic_gpu, products, ragged_paged, xla
 from stateops._ops.attention.case import Case, Operands, Options
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -131,7 +131,7 @@ def test_the_gpu_kernel_has_no_race_and_no_bad_address(call, capfd):
 @pytest.mark.parametrize("call", [x for x in DECODING if "mask" not in x.options], ids=str)
 @pytest.mark.sweep(1)
 def test_the_automatic_choice_on_a_gpu(call):
-    call.check(directly(lambda case, x: xla.reference(case.options, x, xla._fused_product)))
+    call.check(directly(lambda case, x: xla.reference(case.options, x, products.fused)))
 
 
 PROMPTS = Call(dtype="bfloat16", n=(40, 3, 0, 20), group=2)

@@ -1,55 +1,7 @@
-// One task of `attention.h`: a running softmax over blocks of rows. `vectors.h` includes this file
-// once for each instruction set.
+// Attention for a tile of few queries, as in decoding. It reads each row where and as it is stored.
 
 // The queries that share each load of a row. Four accumulators for each must fit in registers.
 inline constexpr int kGroup = kLanes == 16 ? 4 : 2;
-
-template <typename T>
-T Load(const void* from) {
-  T x;
-  std::memcpy(&x, from, sizeof(x));
-  return x;
-}
-
-inline void Store(float* to, V x) { std::memcpy(to, &x, sizeof(x)); }
-inline V Splat(float x) { return x - V{}; }
-
-// Elements `d` onwards of a stored row, as floats.
-template <Format kFormat>
-V Read(const char* row, int64_t d) {
-  row += d * ItemBytes(kFormat);
-  if constexpr (kFormat == Format::kFloat32) return Load<V>(row);
-  if constexpr (kFormat == Format::kBFloat16) return FromBFloat16(Load<H>(row));
-  if constexpr (kFormat == Format::kFloat16) return FromFloat16(Load<H>(row));
-  if constexpr (kFormat == Format::kInt8) return FromInt8(Load<B>(row));
-  const H x = Widen(Load<B>(row));
-  if constexpr (kFormat == Format::kE5M2) return FromFloat16(x << 8);
-  // As a float16 its exponent has a bias that is 8 larger. Only NaN carries into the top bit.
-  const H magnitude = (x & 0x7F) << 7, nan = (magnitude + 0x80) & 0x4000;
-  return FromFloat16(magnitude | nan | (x & 0x80) << 8) * 256.f;
-}
-
-// `exp(x)` for `x <= 0`, to about one unit in the last place.
-inline V Exp(V x) {
-  const V rounded = Fma(x, Splat(1.44269504f), Splat(0x1.8p23f)), n = rounded - 0x1.8p23f;
-  const V r = Fma(n, Splat(2.12194440e-4f), Fma(n, Splat(-0.693359375f), x));
-  V series = Splat(1.f / 5040);
-  for (float c : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) {
-    series = Fma(series, r, Splat(c));
-  }
-  return x < -87.f ? V{} : series * (V)((((I)rounded + 127) & 255) << 23);
-}
-
-inline V Tanh(V x) {
-  const V size = x < 0 ? -x : x, e = Exp(-2 * size), square = x * x, far = (1 - e) / (1 + e);
-  const V near = x * (1 + square * (-1.f / 3 + square * (2.f / 15 + square * (-17.f / 315))));
-  return size < 0.125f ? near : x < 0 ? -far : far;
-}
-
-inline float SumOfLanes(V x) {
-  for (int lanes = kLanes; lanes > 1; lanes /= 2) x = Pairs(x, x);
-  return x[0];
-}
 
 // One block of the rows of one head.
 struct Rows {
@@ -66,7 +18,7 @@ struct Rows {
 
 struct Block {
   Rows k, v, next_k, next_v;  // the next ones are fetched meanwhile
-  int64_t start, count, q_width, v_width;
+  int64_t start, count, q_width, v_width, sums_stride;
   alignas(kLineBytes) float k_scales[kBlockRows], v_scales[kBlockRows];
 };
 
@@ -121,18 +73,15 @@ void Scores(const Block& block, int64_t count, const float* q, Weights* scores) 
 }
 
 // Turns one query's scores into weights. Returns the factor by which its earlier sums shrink.
-inline float Softmax(const Tile& tile, const Block& block, int64_t count, int64_t token,
-                     int64_t head, float* weights, float& peak, float& total) {
+inline float Softmax(const Tile& tile, const Block& block, int64_t count, int64_t h,
+                     int64_t query, float* weights, float& peak, float& total) {
   const Attention& a = *tile.call;
-  const int64_t stop = a.causal ? tile.position + token - tile.token + 1 - block.start : count;
+  const int64_t stop = a.causal ? tile.position + query / a.group() + 1 - block.start : count;
   const float low = a.causal ? stop - tile.window : 0, high = std::min(stop, count);
   alignas(kLineBytes) float bias[kBlockRows];
   if (a.bias) {
-    const int64_t t = a.packed ? token : token - tile.slot * a.tokens;
-    const int64_t plane = tile.slot % a.bias_slots * a.bias_heads + head % a.bias_heads;
-    const int64_t row = plane * a.bias_tokens + t % a.bias_tokens;
-    std::fill(std::copy_n(a.bias + row * a.capacity + block.start, count, bias), bias + kBlockRows,
-              0.f);
+    tile.ReadBias(h, query, block.start, count, bias, 1);
+    std::fill(bias + count, bias + kBlockRows, 0.f);
   }
   V lane, peaks = Splat(peak), totals = {};
   for (int i = 0; i < kLanes; ++i) lane[i] = i;
@@ -144,7 +93,7 @@ inline float Softmax(const Tile& tile, const Block& block, int64_t count, int64_
     if (a.bias) x = Load<V>(bias + r) == hidden ? hidden : x + Load<V>(bias + r);
     x = lane < low ? hidden : x;
     x = lane < high ? x : hidden;
-    peaks = x > peaks ? x : peaks;
+    peaks = Max(x, peaks);
     Store(weights + r, x);
   }
   const float before = peak;
@@ -179,7 +128,7 @@ void AddValues(const Block& block, int64_t count, int64_t d, const Weights* weig
   }
   for (int g = 0; g < kQueries; ++g) {
     for (int i = 0; i < kVectors; ++i) {
-      float* const at = out + g * block.v_width + d + i * kLanes;
+      float* const at = out + g * block.sums_stride + d + i * kLanes;
       Store(at, Fma(Load<V>(at), Splat(fades[g]), sums[g][i]));
     }
   }
@@ -187,7 +136,7 @@ void AddValues(const Block& block, int64_t count, int64_t d, const Weights* weig
 
 // Adds a block to the running softmax of the queries of head `h`, from `first` on.
 template <Format kFormat, int kQueries = kGroup>
-void AddBlock(const Tile& tile, Task& task, const Block& block, const float* q, int64_t h,
+void AddBlock(const Tile& tile, const Task& task, const Block& block, const float* q, int64_t h,
               int64_t first) {
   const int64_t queries = tile.queries();
   for (; first + kQueries <= queries; first += kQueries) {
@@ -199,10 +148,9 @@ void AddBlock(const Tile& tile, Task& task, const Block& block, const float* q, 
     float fades[kQueries];
     Scores<kFormat, kQueries>(block, count, q + i * block.q_width, weights);
     for (int g = 0; g < kQueries; ++g) {
-      fades[g] = Softmax(tile, block, count, tile.Token(first + g), tile.Head(h, first + g),
-                         weights[g], task.peaks.data()[i + g], task.totals.data()[i + g]);
+      fades[g] = Softmax(tile, block, count, h, first + g, weights[g], task.peaks[i + g], task.totals[i + g]);
     }
-    float* const out = task.sums.data() + i * block.v_width;
+    float* const out = task.sums + i * block.sums_stride;
     for (; d + 4 * kLanes <= block.v_width; d += 4 * kLanes) {
       AddValues<kFormat, kQueries, 4>(block, count, d, weights, fades, out);
     }
@@ -216,40 +164,40 @@ void AddBlock(const Tile& tile, Task& task, const Block& block, const float* q, 
 // A block of rows that don't end with a whole vector, copied and padded with zeros.
 struct Padded {
   int64_t bytes, padded_bytes;
-  std::vector<char> memory =
-      std::vector<char>(bytes < padded_bytes ? kBlockRows * padded_bytes : 0);
+  char* memory;
   int64_t index[kBlockRows] = {};
 
   Rows Of(Rows rows) {
-    if (memory.empty()) return rows;
+    if (bytes == padded_bytes) return rows;
     for (int64_t r = 0; r < kBlockRows; ++r) {
-      std::memcpy(&memory[(index[r] = r) * padded_bytes], rows[r], bytes);
+      char* const to = memory + (index[r] = r) * padded_bytes;
+      std::fill(std::copy_n(rows[r], bytes, to), to + padded_bytes, 0);
     }
-    return {memory.data(), index, padded_bytes};
+    return {memory, index, padded_bytes};
   }
 };
 
-inline void RunTask(const Tile& tile, Task& task) {
+inline void AttendFew(const Tile& tile, const Task& task, const Workspace& space) {
   const Attention& a = *tile.call;
   const int64_t item = ItemBytes(a.format), queries = tile.queries(), all = tile.heads * queries;
   Block block;
-  block.q_width = (a.head_dim + kLanes - 1) / kLanes * kLanes;
-  block.v_width = task.width = (a.value_dim + kLanes - 1) / kLanes * kLanes;
-  task.peaks = Floats(all), task.totals = Floats(all), task.sums = Floats(all * task.width);
-  Floats q(all * block.q_width);
+  block.q_width = RoundUp(a.head_dim, kLanes), block.v_width = RoundUp(a.value_dim, kLanes);
+  block.sums_stride = RoundUp(a.value_dim, kLineFloats);
+  std::fill_n(task.peaks, all, kLowest), std::fill_n(task.totals, all, 0.f);
+  std::fill_n(task.sums, all * block.sums_stride, 0.f);
+  float* const q = space.q.data();
   for (int64_t i = 0; i < all; ++i) {
-    const int64_t row = tile.Token(i % queries) * a.q_heads + tile.Head(i / queries, i % queries);
-    float* const to = q.data() + i * block.q_width;
-    for (int64_t d = 0; d < a.head_dim; ++d) to[d] = a.q[row * a.head_dim + d] * *a.scale;
-    task.peaks.data()[i] = kLowest;
+    const float* const from = a.q + tile.Query(i / queries, i % queries) * a.head_dim;
+    WidenRow<Format::kFloat32>(reinterpret_cast<const char*>(from), a.head_dim, *a.scale,
+                               q + i * block.q_width);
   }
-  // In a page, the values of a head follow its keys, and both have the wider one's size.
-  const int64_t widest = std::max(a.head_dim, a.value_dim), after = a.table != nullptr;
-  const int64_t k_bytes = (after ? widest : a.head_dim) * item;
-  const int64_t v_bytes = (after ? widest : a.value_dim) * item;
-  Padded keys{a.head_dim * item, block.q_width * item};
-  Padded values{a.value_dim * item, block.v_width * item};
-  const std::vector<int64_t> rows = RowsOf(tile, task);
+  const int64_t after = a.values_after(), k_bytes = a.k_width() * item, v_bytes = a.v_width() * item;
+  Padded keys{a.head_dim * item, block.q_width * item, reinterpret_cast<char*>(space.keys.data())};
+  Padded values{a.value_dim * item, block.v_width * item, reinterpret_cast<char*>(space.values.data())};
+  // The last row is repeated for two more blocks, so that no load or prefetch reaches a stale one.
+  int64_t rows[kTaskRows + 2 * kBlockRows];
+  tile.FindRows(task.begin, task.end, rows);
+  std::fill_n(rows + (task.end - task.begin), 2 * kBlockRows, rows[task.end - task.begin - 1]);
   constexpr decltype(&AddBlock<Format::kFloat32>) kAdd[] = {
       AddBlock<Format::kFloat32>, AddBlock<Format::kBFloat16>, AddBlock<Format::kFloat16>,
       AddBlock<Format::kE4M3>,    AddBlock<Format::kE5M2>,     AddBlock<Format::kInt8>};
@@ -266,7 +214,7 @@ inline void RunTask(const Tile& tile, Task& task) {
         block.k_scales[r] = a.k_scales[index[r] + 2 * h];
         block.v_scales[r] = a.v_scales[index[r] + 2 * h + after];
       }
-      kAdd[static_cast<int>(a.format)](tile, task, block, q.data(), h, 0);
+      kAdd[static_cast<int>(a.format)](tile, task, block, q, h, 0);
     }
   }
 }
