@@ -85,7 +85,7 @@ def _readers(size: int) -> dict[str, Run]:
     return runs
 
 
-def _floats(x: Any) -> np.ndarray:
+def floats(x: Any) -> np.ndarray:
     return np.asarray(x.float() if hasattr(x, "float") else x, np.float32).ravel()
 
 
@@ -99,7 +99,7 @@ def one_query() -> Iterator[Row]:
             ours["blocks"] = timed(lambda c, q: c.attend(q, implementation="blocks"), cache, q)
             for run in (peers | ours).values():
                 atol = 1e-5 if dtype == "float32" else 2e-2
-                np.testing.assert_allclose(_floats(run()), _floats(plain()), atol=atol)
+                np.testing.assert_allclose(floats(run()), floats(plain()), atol=atol)
             readers = _readers(2 * sum(lengths) * heads * HEAD_DIM * q.dtype.itemsize)
             times, label = race(ours | peers | readers), f"attend, {name} {dtype}"
             peer, read = (min(times[x] for x in some) for some in (peers, readers))
@@ -129,7 +129,7 @@ def options() -> Iterator[Row]:
                 "float32": timed(so.KVCache.attend, exact, q.astype(np.float32)),
             }
             yield ratio(f"attend, {dtype} in {storage} / float32", runs, limit)
-            got, wanted = (_floats(run()) for run in runs.values())
+            got, wanted = (floats(run()) for run in runs.values())
             yield Row("its relative error", np.linalg.norm(got - wanted) / np.linalg.norm(wanted))
 
         runs = {
@@ -165,7 +165,7 @@ def _packed(dtype: str) -> Row:
         "prompt": runner([0], x[None, :256], [256]),
         "tokens": runner([1000] * 7, x[256:, None], [1] * 7),
     }
-    together, *apart = (_floats(run()) for run in runs.values())
+    together, *apart = (floats(run()) for run in runs.values())
     np.testing.assert_array_equal(together, np.concatenate(apart))
     return ratio(f"{dtype}: a packed step / its prompt and tokens apart", runs, 1.2)
 

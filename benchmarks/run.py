@@ -13,6 +13,7 @@ import copies
 import jax
 import layers
 import paged
+import prompts
 import rewrites
 import scaling
 import sharded
@@ -44,6 +45,10 @@ SUITES = {
     "attend": attention.one_query,
     "attend-options": attention.options,
     "attend-compile": attention.compilation,
+    "attend-prompt": prompts.prefill,
+    "attend-gradient": prompts.gradient,
+    "attend-capacity": prompts.spare_capacity,
+    "attend-window": prompts.window,
     "paged": paged.steps,
     "prefill": layers.prefill,
     "decode": layers.decode,

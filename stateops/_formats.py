@@ -79,9 +79,7 @@ def _with_a_window(target: KVCache | PagedKVCache, state: State) -> State:
         return state
     state["table"] = _longer(state["table"], -1, 1)
     *layers, pages = np.shape(state["free"])
-    if (
-        more := target.pages - pages
-    ) == target.slots:  # the default pool: a page for each entry
+    if (more := target.pages - pages) == target.slots:  # the default pool: a page for each entry
         new = np.broadcast_to(np.arange(pages, target.pages, dtype=np.int32), (*layers, more))
         state["free"] = np.concatenate([new, state["free"]], -1)
         state["free_count"] = state["free_count"] + np.int32(more)

@@ -1,4 +1,5 @@
-// The XLA FFI handler of attention and its gradient. It checks every size that it is told against its buffer.
+// The XLA FFI handler of attention and its gradient. It checks every size that it is told against
+// its buffer.
 
 #include "attention.h"
 
@@ -17,9 +18,16 @@ using ffi::AnyBuffer, ffi::DataType, ffi::Error;
 constexpr DataType kFormats[] = {ffi::F32,      ffi::BF16,   ffi::F16,
                                  ffi::F8E4M3FN, ffi::F8E5M2, ffi::S8};
 
+DataType TypeOf(Format format) { return kFormats[static_cast<int>(format)]; }
+
+// That of the queries or the results, which are bfloat16 or else must be float32.
+Format FormatOf(const AnyBuffer& buffer) {
+  return buffer.element_type() == ffi::BF16 ? Format::kBFloat16 : Format::kFloat32;
+}
+
 // The operands and then the results in order, for one element of the batch. Each is `[batch...,
-// elements]`, and an operand's batch axis of size 1 is shared. Bit `i` of `present` says whether the
-// call has array `i`.
+// elements]`, and an operand's batch axis of size 1 is shared. Bit `i` of `present` says whether
+// the call has array `i`.
 struct Arrays {
   const ffi::RemainingArgs& args;
   const ffi::RemainingRets& results;
@@ -65,11 +73,11 @@ bool TakeArrays(Attention& a, Arrays x) {
   auto stored = [&](auto& data, DataType type, int64_t width, bool needed) {
     x.Take(data, type, {outer, a.layers, rows, a.heads, 1 + paged, width}, needed);
   };
-  auto by_query = [&](auto& data, int64_t width, bool needed) {
-    x.Take(data, ffi::F32, {batches, a.tokens, a.q_heads, width}, needed);
+  auto by_query = [&](auto& data, DataType type, int64_t width, bool needed) {
+    x.Take(data, type, {batches, a.tokens, a.q_heads, width}, needed);
   };
-  const DataType format = kFormats[static_cast<int>(a.format)];
-  by_query(a.q, a.head_dim, true);
+  const DataType format = TypeOf(a.format);
+  by_query(a.q, TypeOf(a.q_format), a.head_dim, true);
   stored(a.k, format, k_width, true);
   stored(a.v, format, v_width, !paged);
   stored(a.k_scales, ffi::F32, 1, false);
@@ -84,11 +92,11 @@ bool TakeArrays(Attention& a, Arrays x) {
   x.Take(a.sinks, ffi::F32, {a.q_heads}, false);
   x.Take(a.bias, ffi::F32, {a.bias_slots, a.bias_heads, a.bias_tokens, a.capacity}, false);
   x.Take(a.forgotten, ffi::S32, {a.slots, a.layers}, false);
-  by_query(a.saved, 3, false);
-  by_query(a.cotangent, a.value_dim, a.saved);
-  by_query(a.out, a.value_dim, !a.saved);
-  by_query(a.statistics, 2, false);
-  by_query(a.dq, a.head_dim, a.saved);
+  by_query(a.saved, ffi::F32, 3, false);
+  by_query(a.cotangent, ffi::F32, a.value_dim, a.saved);
+  by_query(a.out, TypeOf(a.out_format), a.value_dim, !a.saved);
+  by_query(a.statistics, ffi::F32, 2, false);
+  by_query(a.dq, ffi::F32, a.head_dim, a.saved);
   stored(a.dk, ffi::F32, k_width, false);
   stored(a.dv, ffi::F32, v_width, a.dk && !paged);
   if (paged) a.v = a.k, a.dv = a.dk;
@@ -100,19 +108,21 @@ Error Run(ffi::ThreadPool pool, ffi::Span<const int64_t> sizes, int64_t format, 
           bool packed, bool causal, float soft_cap, ffi::RemainingArgs args,
           ffi::RemainingRets results) {
   Attention a{};
-  int64_t* const fields[] = {&a.slots,       &a.tokens, &a.q_heads,  &a.heads,      &a.head_dim,
-                             &a.value_dim,   &a.layers, &a.capacity, &a.bias_slots, &a.bias_heads,
+  int64_t* const fields[] = {&a.slots,       &a.tokens, &a.q_heads,   &a.heads,      &a.head_dim,
+                             &a.value_dim,   &a.layers, &a.capacity,  &a.bias_slots, &a.bias_heads,
                              &a.bias_tokens, &a.pages,  &a.page_size, &a.table_width};
   const bool paged = sizes.size() == std::size(fields);
+  auto q = args.get<AnyBuffer>(0);
   auto first = results.get<AnyBuffer>(0);
   if ((!paged && sizes.size() != std::size(fields) - 3) || format < 0 || format > 5 ||
-      *std::min_element(sizes.begin(), sizes.end()) < 1 || !first.has_value() ||
+      *std::min_element(sizes.begin(), sizes.end()) < 1 || !q.has_value() || !first.has_value() ||
       !(*first)->dimensions().size() || !(*first)->dimensions().back()) {
     return Error::InvalidArgument("the sizes or the format are invalid");
   }
   for (size_t i = 0; i < sizes.size(); ++i) *fields[i] = sizes[i];
   a.packed = packed, a.causal = causal, a.soft_cap = soft_cap;
-  a.format = static_cast<Format>(format);
+  a.format = static_cast<Format>(format), a.q_format = FormatOf(*q),
+  a.out_format = FormatOf(**first);
   if (a.q_heads % a.heads) return Error::InvalidArgument("the heads don't divide the query heads");
   const auto output = (*first)->dimensions();
   try {

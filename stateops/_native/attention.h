@@ -81,7 +81,7 @@ std::vector<Workspace> Workspaces(Pool& pool, const Tuning& tuning, const std::v
 }
 
 // Merges the partial sums of a tile's tasks, and the sinks, into the output.
-inline void Merge(const Tile& tile, const Task* tasks) {
+inline void Merge(const Tile& tile, const Task* tasks, const Floats& scratch) {
   const Attention& a = *tile.call;
   for (int64_t i = 0; i < tile.heads * tile.queries(); ++i) {
     const int64_t query = tile.Query(i / tile.queries(), i % tile.queries());
@@ -89,7 +89,7 @@ inline void Merge(const Tile& tile, const Task* tasks) {
     float peak = std::max(sink, kLowest);
     for (int64_t t = 0; t < tile.tasks; ++t) peak = std::max(peak, tasks[t].peaks[i]);
     float total = std::exp(sink - peak);
-    float* const out = a.out + query * a.value_dim;
+    float* const out = scratch.data();
     std::fill(out, out + a.value_dim, 0.f);
     for (const Task* task = tasks; task != tasks + tile.tasks; ++task) {
       const float fade = std::exp(task->peaks[i] - peak);
@@ -98,7 +98,7 @@ inline void Merge(const Tile& tile, const Task* tasks) {
       for (int64_t d = 0; d < a.value_dim; ++d) out[d] += fade * sums[d];
     }
     const float inverse = Finish(a, query, peak, total);
-    for (int64_t d = 0; d < a.value_dim; ++d) out[d] *= inverse;
+    a.Results().Set(query, [=](int64_t d) { return out[d] * inverse; });
   }
 }
 
@@ -128,7 +128,7 @@ void Attend(Pool& pool, const Tuning& tuning, const std::vector<Attention>& call
   for (const Attention& a : calls) {
     AddTiles(a, tiles, [&a](int64_t from, int64_t to, float x) {
       from *= a.q_heads, to *= a.q_heads;
-      std::fill(a.out + from * a.value_dim, a.out + to * a.value_dim, x);
+      for (int64_t i = from; i < to; ++i) a.Results().Set(i, [x](int64_t) { return x; });
       if (a.statistics) std::fill(a.statistics + 2 * from, a.statistics + 2 * to, 0.f);
     });
   }
@@ -145,7 +145,7 @@ void Attend(Pool& pool, const Tuning& tuning, const std::vector<Attention>& call
       tasks.push_back({i, at, std::min(tile.end, at + rows), nullptr, nullptr, nullptr});
     }
     unfinished[i] = tile.tasks = tasks.size() - tile.task;
-    if (!tile.tasks) Merge(tile, tasks.data());
+    if (!tile.tasks) Merge(tile, tasks.data(), Floats(tile.call->value_dim));
   }
   const Floats sums = PartialSums(tiles, tasks);
   const std::vector<Workspace> spaces = Workspaces(pool, tuning, tiles, tasks.size());
@@ -153,7 +153,7 @@ void Attend(Pool& pool, const Tuning& tuning, const std::vector<Attention>& call
     const Tile& tile = tiles[tasks[i].tile];
     if (!tile.few()) return STATEOPS_DISPATCH(tuning.isa, AttendMany)(tile, spaces[thread]);
     STATEOPS_DISPATCH(tuning.isa, AttendFew)(tile, tasks[i], spaces[thread]);
-    if (--unfinished[tasks[i].tile] == 0) Merge(tile, &tasks[tile.task]);
+    if (--unfinished[tasks[i].tile] == 0) Merge(tile, &tasks[tile.task], spaces[thread].sums);
   });
 }
 
@@ -171,7 +171,7 @@ void AttendBackward(Pool& pool, const Tuning& tuning, const std::vector<Attentio
   std::vector<Tile> tiles;
   for (const Attention& a : calls) {
     AddTiles(a, tiles, [&a](int64_t from, int64_t to, float) {
-      std::fill(a.dq + from * a.q_heads * a.head_dim, a.dq + to * a.q_heads * a.head_dim, 0.f);
+      std::fill(a.QueryGradients()[from * a.q_heads], a.QueryGradients()[to * a.q_heads], 0);
     });
     if (a.dk) Clear(pool, tuning, a.dk, a.rows() * a.k_width());
     if (a.dk && !a.table) Clear(pool, tuning, a.dv, a.rows() * a.v_width());

@@ -1,16 +1,5 @@
 // The gradients of one tile. The scores are computed again, as in `attention_many.h`.
 
-// Copies a row for each query of the tile, times `scale` and padded with zeros.
-inline Matrix ToRows(const Tile& tile, const float* rows, int64_t width, float scale,
-                     const Floats& memory) {
-  const Matrix to{memory.data(), Stride(width)};
-  for (int64_t i = 0; i < tile.queries(); ++i) {
-    const float* const from = rows + tile.Query(0, i) * width;
-    WidenRow<Format::kFloat32>(reinterpret_cast<const char*>(from), width, scale, to[i]);
-  }
-  return to;
-}
-
 // Turns the scores into weights, and the weights' gradients into those of the products.
 inline void Differentiate(const Panel& panel, Matrix saved, const float* slopes, Matrix scores,
                           Matrix gradients) {
@@ -42,18 +31,16 @@ inline void AddGradients(const Tile& tile, const Workspace& space) {
     const float* const from = i < tile.queries() ? a.saved + 3 * tile.Query(0, i) : nullptr;
     for (int j = 0; j < 3; ++j) saved[j][i] = from ? from[j] : 0;
   }
-  ToColumns(tile, a.q, a.head_dim, *a.scale, space.q);
-  ToColumns(tile, a.cotangent, a.value_dim, 1, space.cotangent);
-  const Matrix q = ToRows(tile, a.q, a.head_dim, *a.scale, space.q_rows);
-  const Matrix cotangent = ToRows(tile, a.cotangent, a.value_dim, 1, space.cotangent_rows);
+  const Matrix q = Gather(tile, a.Queries(), *a.scale, space.q_rows, space.q);
+  const Matrix cotangent = Gather(tile, a.Cotangents(), 1, space.cotangent_rows, space.cotangent);
   const Matrix dk{space.dk.data(), q.stride}, dv{space.dv.data(), cotangent.stride};
+  const int64_t k_columns = RoundUp(a.head_dim, kLanes), v_columns = RoundUp(a.value_dim, kLanes);
   std::fill_n(space.sums.data(), padded * a.head_dim, 0.f);
   alignas(kLineBytes) PanelScores memory[3];
   const Matrix weights{memory[0], kPanelQueries}, gradients{memory[1], kPanelQueries};
   float* const slopes = a.soft_cap ? memory[2] : nullptr;
 
-  for (int64_t start = tile.begin; start < tile.end; start += kBlockRows) {
-    const WideBlock block(tile, space, start);
+  for (WideBlock block(tile, space); block.Advance();) {
     std::fill(dk[0], dk[block.count], 0.f), std::fill(dv[0], dv[block.count], 0.f);
     for (int64_t first = 0; first < tile.queries(); first += kPanelQueries) {
       const Panel panel(tile, block, first);
@@ -61,22 +48,19 @@ inline void AddGradients(const Tile& tile, const Workspace& space) {
       if (!rows) continue;
       ScoresOf(panel, block, space, weights, slopes);
       const Matrix given = panel.Of(space.cotangent, a.value_dim);
-      Product{block.v, given, gradients, a.value_dim}.Run(rows, columns);
+      Product{block.v, given, gradients, a.value_dim}.Run(rows, columns, block);
       Differentiate(panel, saved, slopes, weights, gradients);
       const Matrix dq = panel.Of(space.sums, a.head_dim);
-      Product{block.k.Transposed(), gradients, dq, rows, true}.Run(a.head_dim, columns);
+      Product{block.k.Transposed(), gradients, dq, rows, true}.Run(a.head_dim, columns, block);
       if (!a.dk) continue;
       const Matrix own_q{q[first], q.stride}, own_cotangent{cotangent[first], cotangent.stride};
-      Product{gradients, own_q, dk, panel.queries, true}.Run(rows, RoundUp(a.head_dim, kLanes));
-      Product{weights, own_cotangent, dv, panel.queries, true}.Run(rows,
-                                                                   RoundUp(a.value_dim, kLanes));
+      Product{gradients, own_q, dk, panel.queries, true}.Run(rows, k_columns, block);
+      Product{weights, own_cotangent, dv, panel.queries, true}.Run(rows, v_columns, block);
     }
     for (int64_t r = 0; a.dk && r < block.count; ++r) {
       AddRow(dk[r], a.head_dim, a.dk + block.index[r] * a.k_width());
       AddRow(dv[r], a.value_dim, a.dv + (block.index[r] + a.values_after()) * a.v_width());
     }
   }
-  for (int64_t i = 0; i < tile.queries(); ++i) {
-    FromColumn(space.sums, a.head_dim, i, 1, a.dq + tile.Query(0, i) * a.head_dim);
-  }
+  Scatter(tile, space.sums, [](int64_t) { return 1.f; }, a.QueryGradients());
 }

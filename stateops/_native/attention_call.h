@@ -4,11 +4,13 @@
 #define STATEOPS_NATIVE_ATTENTION_CALL_H_
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <limits>
 #include <memory>
 
 #include "cpu.h"
+#include "floats.h"
 
 namespace stateops {
 
@@ -29,6 +31,33 @@ constexpr int64_t RoundUp(int64_t n, int64_t step) { return (n + step - 1) / ste
 // The floats between rows of a workspace. An odd number of lines spreads a column over the cache.
 constexpr int64_t Stride(int64_t width) { return RoundUp(width, kLineFloats) | kLineFloats; }
 
+// An array of float32 or bfloat16 with a row for each query.
+template <typename Byte>
+struct ByQuery {
+  Byte* data;
+  Format format;
+  int64_t width;
+
+  Byte* operator[](int64_t query) const { return data + query * width * ItemBytes(format); }
+  void Fetch(int64_t query) const { PrefetchAll((*this)[query], width * ItemBytes(format)); }
+
+  // Sets a row to `element(d)` for each `d`.
+  template <typename Element>
+  void Set(int64_t query, const Element& element) const {
+    const int64_t count = width;
+    if (format == Format::kFloat32) {
+      float* const to = reinterpret_cast<float*>((*this)[query]);
+      for (int64_t d = 0; d < count; ++d) to[d] = element(d);
+      return;
+    }
+    uint16_t* const to = reinterpret_cast<uint16_t*>((*this)[query]);
+    for (int64_t d = 0; d < count; ++d) {
+      const float x = element(d);
+      to[d] = std::isnan(x) ? 0x7FC0 : BFloat16::Round(x);
+    }
+  }
+};
+
 // The sizes are true, but no value in an array is trusted. `Operands` in `_ops/attention/case.py`
 // describes the arrays. Those that a call doesn't have are null.
 struct Attention {
@@ -37,23 +66,35 @@ struct Attention {
   int64_t bias_slots, bias_heads, bias_tokens;
   bool packed, causal;
   float soft_cap;  // 0 for none
-  Format format;
-  const float *q, *scale, *k_scales, *v_scales, *sinks, *bias;
-  const char *k, *v;
+  Format format, q_format, out_format;
+  const float *scale, *k_scales, *v_scales, *sinks, *bias;
+  const char *q, *k, *v;
   const int32_t *n, *lengths, *dropped, *table, *layer, *window, *forgotten;
   // The results: for each query its values and, if wanted, its peak and the inverse of its total.
-  float *out, *statistics;
+  char* out;
+  float* statistics;
   // The backward pass takes those two numbers and `cotangent . out`, for each query. It gives the
   // gradient of the scaled queries and, if wanted, those of the rows, in the layout of the rows.
-  const float *saved, *cotangent;
-  float *dq, *dk, *dv;
+  const float* saved;
+  const char* cotangent;
+  char* dq;
+  float *dk, *dv;
+
+  ByQuery<const char> Queries() const { return {q, q_format, head_dim}; }
+  ByQuery<char> Results() const { return {out, out_format, value_dim}; }
+  ByQuery<const char> Cotangents() const { return {cotangent, Format::kFloat32, value_dim}; }
+  ByQuery<char> QueryGradients() const { return {dq, Format::kFloat32, head_dim}; }
 
   int64_t group() const { return q_heads / heads; }
   // In a page, the values of a head follow its keys, and both have the wider one's size.
   int64_t values_after() const { return table != nullptr; }
   int64_t k_width() const { return table ? std::max(head_dim, value_dim) : head_dim; }
   int64_t v_width() const { return table ? std::max(head_dim, value_dim) : value_dim; }
-  int64_t rows() const { return layers * heads * (table ? 2 * pages * page_size : slots * capacity); }
+  const char* Key(int64_t row) const { return k + row * k_width() * ItemBytes(format); }
+  const char* Value(int64_t row) const { return v + row * v_width() * ItemBytes(format); }
+  int64_t rows() const {
+    return layers * heads * (table ? 2 * pages * page_size : slots * capacity);
+  }
 };
 
 // Consecutive tokens of one slot, for some of the cache's heads.
@@ -129,8 +170,8 @@ class Floats {
 
 // What one thread needs for tiles of up to `queries`, so that no task allocates.
 struct Workspace {
-  Floats q, sums, statistics, keys, values;
-  Floats q_rows, cotangent, cotangent_rows, dk, dv;  // for the backward pass
+  Floats q, q_rows, sums, statistics, keys, values;
+  Floats cotangent, cotangent_rows, dk, dv;  // for the backward pass
 
   Workspace(const Attention& a, int64_t queries)
       : Workspace(RoundUp(queries, kPanelQueries), Stride(std::max(a.head_dim, a.value_dim)),
@@ -139,11 +180,11 @@ struct Workspace {
  private:
   Workspace(int64_t queries, int64_t width, bool backward)
       : q(queries * width),
+        q_rows(queries * width),
         sums(queries * width),
         statistics(3 * queries),
         keys(kBlockRows * width),
         values(kBlockRows * width),
-        q_rows(backward * queries * width),
         cotangent(backward * queries * width),
         cotangent_rows(backward * queries * width),
         dk(backward * kBlockRows * width),

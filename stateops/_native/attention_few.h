@@ -73,8 +73,8 @@ void Scores(const Block& block, int64_t count, const float* q, Weights* scores) 
 }
 
 // Turns one query's scores into weights. Returns the factor by which its earlier sums shrink.
-inline float Softmax(const Tile& tile, const Block& block, int64_t count, int64_t h,
-                     int64_t query, float* weights, float& peak, float& total) {
+inline float Softmax(const Tile& tile, const Block& block, int64_t count, int64_t h, int64_t query,
+                     float* weights, float& peak, float& total) {
   const Attention& a = *tile.call;
   const int64_t stop = a.causal ? tile.position + query / a.group() + 1 - block.start : count;
   const float low = a.causal ? stop - tile.window : 0, high = std::min(stop, count);
@@ -148,7 +148,8 @@ void AddBlock(const Tile& tile, const Task& task, const Block& block, const floa
     float fades[kQueries];
     Scores<kFormat, kQueries>(block, count, q + i * block.q_width, weights);
     for (int g = 0; g < kQueries; ++g) {
-      fades[g] = Softmax(tile, block, count, h, first + g, weights[g], task.peaks[i + g], task.totals[i + g]);
+      fades[g] = Softmax(tile, block, count, h, first + g, weights[g], task.peaks[i + g],
+                         task.totals[i + g]);
     }
     float* const out = task.sums + i * block.sums_stride;
     for (; d + 4 * kLanes <= block.v_width; d += 4 * kLanes) {
@@ -187,13 +188,14 @@ inline void AttendFew(const Tile& tile, const Task& task, const Workspace& space
   std::fill_n(task.sums, all * block.sums_stride, 0.f);
   float* const q = space.q.data();
   for (int64_t i = 0; i < all; ++i) {
-    const float* const from = a.q + tile.Query(i / queries, i % queries) * a.head_dim;
-    WidenRow<Format::kFloat32>(reinterpret_cast<const char*>(from), a.head_dim, *a.scale,
-                               q + i * block.q_width);
+    const char* const from = a.Queries()[tile.Query(i / queries, i % queries)];
+    WidenRow(a.q_format, from, a.head_dim, *a.scale, q + i * block.q_width);
   }
-  const int64_t after = a.values_after(), k_bytes = a.k_width() * item, v_bytes = a.v_width() * item;
+  const int64_t after = a.values_after(), k_bytes = a.k_width() * item,
+                v_bytes = a.v_width() * item;
   Padded keys{a.head_dim * item, block.q_width * item, reinterpret_cast<char*>(space.keys.data())};
-  Padded values{a.value_dim * item, block.v_width * item, reinterpret_cast<char*>(space.values.data())};
+  Padded values{a.value_dim * item, block.v_width * item,
+                reinterpret_cast<char*>(space.values.data())};
   // The last row is repeated for two more blocks, so that no load or prefetch reaches a stale one.
   int64_t rows[kTaskRows + 2 * kBlockRows];
   tile.FindRows(task.begin, task.end, rows);

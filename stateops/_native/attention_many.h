@@ -3,28 +3,48 @@
 // Each query has a lane, so the scores are `[rows, queries]`. The rows then need no transposing,
 // and the softmax no sum across lanes.
 
-// Some rows of one head, widened to floats once for all the queries of the tile.
+// Goes through a tile's rows, and widens each block to floats once for all the queries.
 struct WideBlock {
-  int64_t start, count, index[kBlockRows];
+  const Tile& tile;
   Matrix k, v;
+  int64_t start, count = 0, index[kBlockRows];
+  int64_t next_count, next_index[kBlockRows], fetched;
 
-  WideBlock(const Tile& tile, const Workspace& space, int64_t start)
-      : start(start),
-        count(std::min(kBlockRows, tile.end - start)),
+  WideBlock(const Tile& tile, const Workspace& space)
+      : tile(tile),
         k{space.keys.data(), Stride(tile.call->head_dim)},
-        v{space.values.data(), Stride(tile.call->value_dim)} {
+        v{space.values.data(), Stride(tile.call->value_dim)},
+        start(tile.begin) {
+    FindNext();
+  }
+
+  // Moves to the next block, if there is one.
+  bool Advance() {
     const Attention& a = *tile.call;
-    constexpr decltype(&WidenRow<Format::kFloat32>) kWiden[] = {
-        WidenRow<Format::kFloat32>, WidenRow<Format::kBFloat16>, WidenRow<Format::kFloat16>,
-        WidenRow<Format::kE4M3>,    WidenRow<Format::kE5M2>,     WidenRow<Format::kInt8>};
-    const auto widen = kWiden[static_cast<int>(a.format)];
-    const int64_t item = ItemBytes(a.format);
-    tile.FindRows(start, start + count, index);
+    start += count, count = next_count;
+    std::copy_n(next_index, count, index);
     for (int64_t r = 0; r < count; ++r) {
       const int64_t i = index[r], j = i + a.values_after();
-      widen(a.k + i * a.k_width() * item, a.head_dim, a.k_scales ? a.k_scales[i] : 1, k[r]);
-      widen(a.v + j * a.v_width() * item, a.value_dim, a.v_scales ? a.v_scales[j] : 1, v[r]);
+      WidenRow(a.format, a.Key(i), a.head_dim, a.k_scales ? a.k_scales[i] : 1, k[r]);
+      WidenRow(a.format, a.Value(j), a.value_dim, a.v_scales ? a.v_scales[j] : 1, v[r]);
     }
+    FindNext();
+    return count;
+  }
+
+  // Starts to fetch one more row of the next block, while a product keeps the processor busy.
+  void Step() {
+    if (fetched == next_count) return;
+    const Attention& a = *tile.call;
+    const int64_t i = next_index[fetched++], item = ItemBytes(a.format);
+    PrefetchAll(a.Key(i), a.head_dim * item);
+    PrefetchAll(a.Value(i + a.values_after()), a.value_dim * item);
+  }
+
+ private:
+  void FindNext() {
+    next_count = std::min(kBlockRows, tile.end - start - count), fetched = 0;
+    tile.FindRows(start + count, start + count + next_count, next_index);
   }
 };
 
@@ -57,25 +77,45 @@ struct Panel {
 
 using PanelScores = float[kBlockRows * kPanelQueries];
 
+inline constexpr int64_t kQueriesAhead = 8;  // rows of queries lie too far apart to be foreseen
+
 // Element 0 of a query, in such an array.
 inline float* ColumnOf(const Floats& panels, int64_t width, int64_t query) {
   const int64_t column = query % kPanelQueries;
   return panels.data() + (query - column) * width + column;
 }
 
-// Copies a row for each query of the tile, times `scale`, to its column. Spare columns get zeros.
-inline void ToColumns(const Tile& tile, const float* rows, int64_t width, float scale,
-                      const Floats& panels) {
-  for (int64_t i = 0; i < RoundUp(tile.queries(), kLanes); ++i) {
-    const float* const from = i < tile.queries() ? rows + tile.Query(0, i) * width : nullptr;
-    float* const to = ColumnOf(panels, width, i);
-    for (int64_t d = 0; d < width; ++d) to[d * kPanelQueries] = from ? from[d] * scale : 0;
+// Copies the tile's rows of `from`, times `scale`, both to `rows`, which it returns as a matrix,
+// and to the columns of `panels`. Either is padded with zeros to whole vectors.
+inline Matrix Gather(const Tile& tile, ByQuery<const char> from, float scale, const Floats& rows,
+                     const Floats& panels) {
+  const Matrix to{rows.data(), Stride(from.width)};
+  const int64_t queries = tile.queries(), padded = RoundUp(queries, kLanes);
+  for (int64_t i = 0; i < queries; ++i) {
+    if (i + kQueriesAhead < queries) from.Fetch(tile.Query(0, i + kQueriesAhead));
+    WidenRow(from.format, from[tile.Query(0, i)], from.width, scale, to[i]);
   }
+  std::fill(to[queries], to[padded], 0.f);
+  for (int64_t first = 0; first < padded; first += kLanes) {
+    float* const columns = ColumnOf(panels, from.width, first);
+    for (int64_t d = 0; d < from.width; ++d) {
+      V x;
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) x[i] = to[first + i][d];
+      Store(columns + d * kPanelQueries, x);
+    }
+  }
+  return to;
 }
 
-inline void FromColumn(const Floats& panels, int64_t width, int64_t query, float scale, float* to) {
-  const float* const from = ColumnOf(panels, width, query);
-  for (int64_t d = 0; d < width; ++d) to[d] = from[d * kPanelQueries] * scale;
+// Copies the column of each query `i`, times `scale(i)`, to its row of `to`.
+template <typename Scale>
+void Scatter(const Tile& tile, const Floats& panels, const Scale& scale, ByQuery<char> to) {
+  for (int64_t i = 0; i < tile.queries(); ++i) {
+    if (i + kQueriesAhead < tile.queries()) to.Fetch(tile.Query(0, i + kQueriesAhead));
+    const float *const from = ColumnOf(panels, to.width, i), factor = scale(i);
+    to.Set(tile.Query(0, i), [=](int64_t d) { return from[d * kPanelQueries] * factor; });
+  }
 }
 
 // Hides the rows that lie after a query, or behind its window.
@@ -96,10 +136,11 @@ inline void Hide(const Panel& panel, int64_t start, Matrix scores) {
 }
 
 // The scores of a panel, with -inf where hidden. `slopes` gets the derivative of the soft cap.
-inline void ScoresOf(const Panel& panel, const WideBlock& block, const Workspace& space,
-                     Matrix scores, float* slopes) {
+inline void ScoresOf(const Panel& panel, WideBlock& block, const Workspace& space, Matrix scores,
+                     float* slopes) {
   const Attention& a = *panel.tile.call;
-  Product{block.k, panel.Of(space.q, a.head_dim), scores, a.head_dim}.Run(panel.rows, panel.columns);
+  Product{block.k, panel.Of(space.q, a.head_dim), scores, a.head_dim}.Run(panel.rows, panel.columns,
+                                                                          block);
   for (int64_t r = 0; a.soft_cap && r < panel.rows; ++r) {
     for (int64_t c = 0; c < panel.columns; c += kLanes) {
       const V x = Tanh(Load<V>(scores[r] + c) / a.soft_cap);
@@ -149,26 +190,22 @@ inline void AttendMany(const Tile& tile, const Workspace& space) {
     const float sink = a.sinks ? a.sinks[tile.Head(0, i)] : -kInfinity;
     peaks[i] = std::max(sink, kLowest), totals[i] = a.sinks ? std::exp(sink - peaks[i]) : 0;
   }
-  ToColumns(tile, a.q, a.head_dim, *a.scale, space.q);
+  Gather(tile, a.Queries(), *a.scale, space.q_rows, space.q);
   std::fill_n(space.sums.data(), padded * a.value_dim, 0.f);
   alignas(kLineBytes) PanelScores memory;
   alignas(kLineBytes) float fades[kPanelQueries];
   const Matrix weights{memory, kPanelQueries};
-  for (int64_t start = tile.begin; start < tile.end; start += kBlockRows) {
-    const WideBlock block(tile, space, start);
+  for (WideBlock block(tile, space); block.Advance();) {
     for (int64_t first = 0; first < tile.queries(); first += kPanelQueries) {
       const Panel panel(tile, block, first);
       if (!panel.rows) continue;
       ScoresOf(panel, block, space, weights, nullptr);
       Weigh(panel, weights, peaks + first, totals + first, fades);
       const Matrix sums = panel.Of(space.sums, a.value_dim);
-      Product{block.v.Transposed(), weights, sums, panel.rows, true, fades}.Run(a.value_dim,
-                                                                                panel.columns);
+      const Product weighted{block.v.Transposed(), weights, sums, panel.rows, true, fades};
+      weighted.Run(a.value_dim, panel.columns, block);
     }
   }
-  for (int64_t i = 0; i < tile.queries(); ++i) {
-    const int64_t query = tile.Query(0, i);
-    const float inverse = Finish(a, query, peaks[i], totals[i]);
-    FromColumn(space.sums, a.value_dim, i, inverse, a.out + query * a.value_dim);
-  }
+  auto inverse = [&](int64_t i) { return Finish(a, tile.Query(0, i), peaks[i], totals[i]); };
+  Scatter(tile, space.sums, inverse, a.Results());
 }

@@ -77,6 +77,14 @@ void Prefetch([[maybe_unused]] const void* address) {
 #endif
 }
 
+inline void PrefetchAll(const void* address, int64_t bytes) {
+  for (int64_t i = 0; i < bytes; i += kLineBytes) {
+    Prefetch<2>(static_cast<const char*>(address) + i);
+    // GCC drops a call to a function that only prefetches.
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+  }
+}
+
 enum class Isa { kPortable, kAvx2, kAvx512 };
 
 // The widest instruction set that this processor runs.
@@ -117,8 +125,9 @@ int64_t ThreadsFor(Pool& pool, const Tuning& tuning, int64_t bytes) {
 }
 
 // Calls `task(i, thread)` for each `i` below `count`, on at most `threads` threads: this one, which
-// is number 0, and helpers from `pool`. They take tasks from a counter, so a busy pool delays nothing
-// and can't deadlock. A task must not throw, and so not allocate: a pool would end the process.
+// is number 0, and helpers from `pool`. They take tasks from a counter, so a busy pool delays
+// nothing and can't deadlock. A task must not throw, and so not allocate: a pool would end the
+// process.
 template <typename Pool, typename Task>
 void ParallelWork(Pool& pool, int64_t threads, int64_t count, const Task& task) {
   const int64_t helpers = std::min(threads, count) - 1;

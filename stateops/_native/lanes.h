@@ -28,13 +28,20 @@ V Read(const char* row, int64_t d) {
 
 // A whole stored row times `scale`, as floats, with zeros to the end of the last vector.
 template <Format kFormat>
-void WidenRow(const char* row, int64_t width, float scale, float* to) {
+void WidenAs(const char* row, int64_t width, float scale, float* to) {
   int64_t d = 0;
   for (; d + kLanes <= width; d += kLanes) Store(to + d, Read<kFormat>(row, d) * scale);
   if (d == width) return;
   char rest[sizeof(V)] = {};
   std::memcpy(rest, row + d * ItemBytes(kFormat), (width - d) * ItemBytes(kFormat));
   Store(to + d, Read<kFormat>(rest, 0) * scale);
+}
+
+inline void WidenRow(Format format, const void* row, int64_t width, float scale, float* to) {
+  static constexpr decltype(&WidenAs<Format::kFloat32>) kWiden[] = {
+      WidenAs<Format::kFloat32>, WidenAs<Format::kBFloat16>, WidenAs<Format::kFloat16>,
+      WidenAs<Format::kE4M3>,    WidenAs<Format::kE5M2>,     WidenAs<Format::kInt8>};
+  kWiden[static_cast<int>(format)](static_cast<const char*>(row), width, scale, to);
 }
 
 // `exp(x)` for `x <= 0`, to about one unit in the last place.

@@ -18,16 +18,20 @@ struct Product {
   bool adds = false;
   const float* fades = nullptr;
 
-  // `columns` is a number of whole vectors.
-  template <int kVectors = kTileVectors>
-  void Run(int64_t rows, int64_t columns, int64_t column = 0) const {
+  // `columns` is a number of whole vectors. It calls `meanwhile.Step()` between tiles.
+  template <int kVectors = kTileVectors, typename Meanwhile>
+  void Run(int64_t rows, int64_t columns, Meanwhile& meanwhile, int64_t column = 0) const {
     for (; column + kVectors * kLanes <= columns; column += kVectors * kLanes) {
       int64_t row = 0;
-      for (; row + kTileRows <= rows; row += kTileRows) RunTile<kTileRows, kVectors>(row, column);
-      for (; row + 2 <= rows; row += 2) RunTile<2, kVectors>(row, column);
-      if (row < rows) RunTile<1, kVectors>(row, column);
+      // Eight rows are faster as four and four.
+      for (; row + kTileRows <= rows && rows - row != 8; row += kTileRows) {
+        meanwhile.Step();
+        RunTile<kTileRows, kVectors>(row, column);
+      }
+      for (; row + 4 <= rows; row += 4) RunTile<4, kVectors>(row, column);
+      for (; row < rows; ++row) RunTile<1, kVectors>(row, column);
     }
-    if constexpr (kVectors > 1) Run<kVectors / 2>(rows, columns, column);
+    if constexpr (kVectors > 1) Run<kVectors / 2>(rows, columns, meanwhile, column);
   }
 
   template <int kRows, int kVectors>

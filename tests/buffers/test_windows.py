@@ -101,12 +101,12 @@ class Machine:
     def check(self):
         cache, forgotten = self.cache, self.forgotten()
         lengths = np.array([list(map(len, slot)) for slot in self.tokens])
-        assert (np.reshape(cache.lengths, lengths.shape) == lengths).all()
-        assert not np.any(cache.dropped)
+        assert (np.array(cache.lengths).reshape(lengths.shape) == lengths).all()
+        assert not np.array(cache.dropped).any()
         wanted = np.zeros((*lengths.shape, CAPACITY))
         for (i, j), first in np.ndenumerate(forgotten):
             wanted[i, j, np.arange(first, lengths[i, j]) % CAPACITY] = self.tokens[i][j][first:]
-        assert (4096 * np.reshape(keys(cache), (*wanted.shape, 2))[..., 0] == wanted).all()
+        assert (4096 * np.array(keys(cache)).reshape(*wanted.shape, 2)[..., 0] == wanted).all()
         if isinstance(cache, so.KVCache):
             assert (4096 * np.array(cache.stored_k)[..., 0].reshape(wanted.shape) == wanted).all()
         else:
@@ -114,14 +114,14 @@ class Machine:
 
     def check_pages(self, forgotten, lengths):
         cache = self.cache
-        table = np.reshape(cache.table, (*lengths.shape, -1))
+        table = np.reshape(np.array(cache.table), (*lengths.shape, -1))
         for j in range(lengths.shape[1]):
             held = [
                 table[i, j].take(range(first // PAGE, -(-stop // PAGE)), mode="wrap")
                 for i, (first, stop) in enumerate(zip(forgotten[:, j], lengths[:, j], strict=True))
                 if first < stop
             ]
-            pool = cache.references, cache.free, cache.free_count, cache.stored
+            pool = map(np.array, (cache.references, cache.free, cache.free_count, cache.stored))
             references, free, (count,), stored = (
                 np.reshape(x, (len(table[0]), -1))[j] for x in pool
             )

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from stateops._native import library
 from stateops._ops.attention.case import GATHERS_SHARDS, Case, Operands, Saved, TrainingBackend
@@ -34,7 +35,7 @@ class _Native(TrainingBackend):
 
     def attend(self, case: Case, x: Operands) -> Array:
         shape = *x.q.shape[:-1], case.options.value_dim
-        return _call(case, x, {}, {"out": shape})["out"].astype(x.q.dtype)
+        return _call(case, x, {}, {"out": shape}, _queries_dtype(x))["out"].astype(x.q.dtype)
 
     def save(self, case: Case, x: Operands) -> Saved:
         queries = x.q.shape[:-1]
@@ -56,10 +57,15 @@ class _Native(TrainingBackend):
 IMPLEMENTATION = _Native()
 
 
+def _queries_dtype(x: Operands) -> DTypeLike:
+    """The kernel reads queries, and writes their results, in these two."""
+    return x.q.dtype if x.q.dtype.name == "bfloat16" else np.float32
+
+
 def _call(
-    case: Case, x: Operands, more: dict[str, Array], results: dict[str, tuple[int, ...]]
+    case: Case, x: Operands, more: dict[str, Array], results: dict[str, tuple[int, ...]], dtype: DTypeLike = np.float32
 ) -> dict[str, Array]:
-    """Runs the kernel with `more` operands, for float32 `results` of these shapes."""
+    """Runs the kernel with `more` operands, for `results` of these shapes."""
     options, axes, (slots, layers) = case.options, x.batch_axes, x.lengths.shape[-2:]
     tokens, q_heads, head_dim = x.q.shape[-3:]
     sizes = [slots, tokens, q_heads, x.heads, head_dim, options.value_dim, layers]
@@ -71,9 +77,9 @@ def _call(
     def flat(shape: tuple[int, ...]) -> tuple[int, ...]:
         return *shape[:axes], math.prod(shape[axes:])
 
-    given = x._replace(q=x.q.astype(np.float32))._asdict() | more
+    given = x._replace(q=x.q.astype(_queries_dtype(x)))._asdict() | more
     operands = {name: a for name, a in given.items() if a is not None}
-    types = [jax.ShapeDtypeStruct(flat(shape), np.float32) for shape in results.values()]
+    types = [jax.ShapeDtypeStruct(flat(shape), dtype) for shape in results.values()]
     found = jax.ffi.ffi_call("stateops_attention", types)(
         *(a.reshape(flat(a.shape)) for a in operands.values()),
         sizes=np.array(sizes, np.int64),
