@@ -17,7 +17,7 @@ import pytest
 import tensorstore
 from children import resume, resume_parallel
 from children.resume import manager_for, restore
-from fixtures import format1, format2
+from fixtures import format1, format2, format3
 from flax import serialization
 from helpers import DTYPES, assert_bits, mesh_of, noise, pointers
 from jax import P
@@ -275,7 +275,7 @@ def test_steps_may_donate_the_state_while_it_is_being_saved(tmp_path, monkeypatc
     assert_same(state, run(6))
 
 
-@pytest.mark.parametrize("stored", [format1, format2], ids=["1", "2"])
+@pytest.mark.parametrize("stored", [format1, format2, format3], ids=["1", "2", "3"])
 def test_each_format_still_opens(stored, tmp_path):
     expected = stored.state()
     like = abstract(expected)
@@ -284,3 +284,27 @@ def test_each_format_still_opens(stored, tmp_path):
     assert_same(pickle.loads((stored.DIRECTORY / "state.pickle").read_bytes()), expected)
     with manager_for(shutil.copytree(stored.DIRECTORY / "orbax", tmp_path / "copy")) as manager:
         assert_same(restore(manager, 0, like), expected)
+
+
+@pytest.mark.parametrize("paging", [{}, {"page_size": 2}, {"pages": 9, "page_size": 2}], ids=str)
+@pytest.mark.sweep(1)
+def test_a_layer_with_a_window_goes_on_from_a_cache_that_was_saved_without_one(paging):
+    x, options = np.random.default_rng(0).random((2, 20, 4), "f"), {"storage": "int8", **paging}
+    layer = stateops.linen.CachedAttention(2, decode=True, capacity=6, window=3, **options)
+    like = jax.jit(layer.init)(jax.random.key(0), x[:, :1])
+    older = layer.clone(window=None).init(jax.random.key(0), x[:, :1])
+
+    @jax.jit
+    def decode(variables, x):
+        def step(cache, token):
+            y, cache = layer.apply(variables | cache, token[:, None], mutable="cache")
+            return cache, y
+
+        cache, y = jax.lax.scan(step, {"cache": variables["cache"]}, x.swapaxes(0, 1))
+        return variables | cache, y
+
+    restored = through_flax(decode(older, x[:, :5])[0], like, None)
+    assert restored["cache"]["kv"].window == 3
+    expected = decode(like, x)[1][5:]
+    assert np.isfinite(expected).all()
+    np.testing.assert_allclose(decode(restored, x[:, 5:])[1], expected, atol=1e-6)

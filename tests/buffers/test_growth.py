@@ -79,6 +79,16 @@ def test_a_cache(kind, method):
     assert_linear(method, arguments, CACHE_SIZES)
 
 
+@pytest.mark.slow
+def test_a_paged_cache_that_forgets():
+    def arguments(slots, capacity, layers):
+        sizes, options = (slots, capacity, 1, 8), {"layers": layers, "window": capacity // 2}
+        cache = jax.eval_shape(lambda: so.PagedKVCache.create(*sizes, **options))
+        return cache, ShapeDtypeStruct((slots, 1, 1, 8), "f"), ShapeDtypeStruct((slots,), "i")
+
+    assert_linear(CACHE_METHODS["append"], arguments, {"slots": 200, "capacity": 400, "layers": 2})
+
+
 @pytest.mark.parametrize("name", ["append", "reset"])
 def test_the_slots_of_a_paged_cache(name):
     def arguments(slots):

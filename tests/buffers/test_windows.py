@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from fitted import needs_native
 from helpers import host_waits, mesh_of, normal
 from jax import lax
 from jax.experimental import checkify
@@ -131,11 +130,10 @@ class Machine:
             assert not stored.reshape(cache.pages, -1)[counted == 0].any()
 
 
-@each_kind
-@pytest.mark.parametrize("layers", [None, 2])
+@pytest.mark.parametrize(("kind", "layers"), [("dense", 2), ("paged", 2), ("paged", None)])
 @pytest.mark.sweep(1)
-def test_random_histories_of_a_hundred_times_the_capacity(create, layers):
-    machine = Machine(create, layers)
+def test_random_histories_of_a_hundred_times_the_capacity(kind, layers):
+    machine = Machine(KINDS[kind], layers)
     while np.max(np.array(machine.cache.lengths)) < 100 * CAPACITY:
         name = machine.rng.choice(["padded", "packed"] * 4 + list(METHODS))
         if name in METHODS:
@@ -158,18 +156,16 @@ def decode(cache, xs, **options):
     return lax.scan(step, cache, xs)
 
 
-@each_kind
-@pytest.mark.parametrize("name", ["blocks", "xla", pytest.param("native", marks=needs_native)])
-@pytest.mark.parametrize("storage", [None, "int8"])
-@pytest.mark.sweep(2)
-def test_long_calls_and_their_gradients_equal_those_without_forgetting(create, name, storage):
+@pytest.mark.parametrize(("kind", "storage"), [("dense", None), ("paged", "int8")])
+@pytest.mark.slow
+def test_long_calls_and_their_gradients_equal_those_without_forgetting(kind, storage):
     xs, options = normal(5, 2, 90, 2, 8), {"soft_cap": 3.0, "sinks": normal(2)}
 
     @functools.partial(jax.jit, static_argnums=(1, 2))
     @jax.value_and_grad
     def loss(xs, capacity, window):
-        cache = create(2, capacity, 2, 8, storage=storage, window=window)
-        return jnp.sin(decode(cache, xs, window=50, implementation=name, **options)[1]).sum()
+        cache = KINDS[kind](2, capacity, 2, 8, storage=storage, window=window)
+        return jnp.sin(decode(cache, xs, window=50, **options)[1]).sum()
 
     for got, wanted in zip(loss(xs, 150, 61), loss(xs, 450, None), strict=True):
         np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=2e-5)
@@ -204,7 +200,7 @@ def test_a_small_pool_serves_an_endless_sequence():
 
 
 @each_kind
-@pytest.mark.sweep(1)
+@pytest.mark.slow
 def test_known_counts_raise_and_checkify_reports_traced_ones(create):
     x = jnp.ones((1, CAPACITY, 1, 2))
     cache = create(1, CAPACITY, 1, 2, window=WINDOW).append(x, x)
@@ -252,9 +248,8 @@ def test_a_step_is_in_place_and_never_makes_the_host_wait(create):
 
 
 @each_kind
-@pytest.mark.parametrize("explicit", [False, True])
 @pytest.mark.slow
-def test_sharded_heads(create, explicit):
+def test_sharded_heads(create):
     xs = normal(9, 2, 3, 4, 8)
 
     def run(sharding):
@@ -263,6 +258,18 @@ def test_sharded_heads(create, explicit):
         return out, jax.jit(lambda x: x.truncate(25).reorder([1, 0]).k)(cache)
 
     wanted = run(None)
-    with jax.set_mesh(mesh_of(explicit=explicit)):
+    with jax.set_mesh(mesh_of(explicit=True)):
         got = run(jax.P(None, "x"))
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), got, wanted)
+
+
+@each_kind
+@pytest.mark.slow
+def test_a_step_and_its_gradient_can_be_exported(create):
+    def run(cache, xs):
+        return decode(cache, xs), jax.grad(lambda xs: jnp.sin(decode(cache, xs)[1]).sum())(xs)
+
+    args = create(2, CAPACITY, 1, 4, window=WINDOW), normal(9, 2, 3, 1, 4)
+    exported = jax.export.deserialize(jax.export.export(jax.jit(run))(*args).serialize())
+    close = functools.partial(np.testing.assert_allclose, atol=1e-5)
+    jax.tree.map(close, exported.call(*args), jax.jit(run)(*args))

@@ -342,3 +342,26 @@ DECODE = {"decode": True, "capacity": 4}
 def test_bad_input_is_refused(options, call, error, message):
     with pytest.raises(error, match=message):
         jax.eval_shape(lambda: CachedAttention(4, **options).init(KEY, **{"x": X} | call))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"page_size": 2, "pages": 12},
+        {"attention_fn": functools.partial(nn.dot_product_attention)},
+    ],
+    ids=["dense", "paged", "attention_fn"],
+)
+@pytest.mark.sweep(1)
+def test_a_window_decodes_far_past_the_capacity(options, params):
+    x, layer = normal(3, 60, 8), CachedAttention(**SIZES, rotary=rotary, window=3)
+    step = as_step(layer.clone(decode=True, capacity=5, **options), mutable="cache")
+    state, y = decode_in_pieces(step, params, x, [[3, 1, 2], [1, 3, 2]] * 15)
+    close(y, jax.jit(layer.apply)(params, x))
+    assert state["cache"]["kv"].lengths.tolist() == [60] * 3
+
+
+def test_a_window_beyond_the_capacity_stays_the_layer_s():
+    layer = CachedAttention(**SIZES, decode=True, window=11)
+    assert jax.eval_shape(layer.init, KEY, X)["cache"]["kv"].window is None

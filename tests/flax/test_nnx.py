@@ -147,3 +147,11 @@ def test_a_decoding_layer_tabulates():
     layer = CachedAttention(2, 4, decode=True, capacity=8, rngs=nnx.Rngs(0))
     layer.init_cache(2)
     assert "CachedAttention" in nnx.tabulate(layer, jnp.ones((2, 1, 4)))
+
+
+@pytest.mark.slow
+def test_a_window_decodes_past_the_capacity():
+    layer = layer_of(window=2, decode=False)
+    decoder, step = nnx.view(layer, decode=True, batch_size=3, max_length=3), as_step(call)
+    close(np.hstack([step(decoder, x)[1] for x in jnp.split(X, 3, 1)]), layer(X))
+    assert decoder.kv.get_value().forgotten.tolist() == [3] * 3

@@ -6,6 +6,7 @@
 #include <cfenv>
 #include <cstdint>
 #include <functional>
+#include <new>
 #include <random>
 #include <thread>
 #include <vector>
@@ -13,6 +14,7 @@
 namespace stateops {
 
 inline std::mt19937_64 generator;
+inline thread_local bool is_helper = false;
 
 inline int64_t Below(int64_t stop) { return generator() % stop; }
 inline int64_t OneOf(std::initializer_list<int64_t> values) {
@@ -27,7 +29,7 @@ std::vector<T> Filled(int64_t size, F make) {
   return result;
 }
 
-// If `busy`, it starts no helper until the kernel has returned.
+// If `busy`, it starts no helper until the kernel has returned. It may run out of memory.
 struct Pool {
   int64_t threads = OneOf({0, 1, 2, 3, 8});
   bool busy = Below(4) == 0;
@@ -36,9 +38,11 @@ struct Pool {
 
   int64_t num_threads() const { return threads; }
   void Schedule(std::function<void()> task) {
+    if (!Below(20)) throw std::bad_alloc();
     if (busy) return waiting.push_back(task);
     started.emplace_back([task] {
       std::fesetround(FE_UPWARD);  // the kernel must not let this reach a sum
+      is_helper = true;
       task();
     });
   }

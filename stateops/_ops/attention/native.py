@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from stateops._native import library
 from stateops._ops.attention.case import GATHERS_SHARDS, Case, Operands, Saved, TrainingBackend
+from stateops._ops.attention.span import ROWS
 
 # In the order of `Format` in attention_call.h.
 _FORMATS = ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "int8")
@@ -29,8 +30,10 @@ class _Native(TrainingBackend):
             return "it doesn't sum in float64"
         if case.types.k.dtype.name not in _FORMATS:
             return f"it doesn't read {case.types.k.dtype}"
-        if {"bias", "k_scales", "v_scales"} & set(case.wanted):
-            return "it gives no gradient for a bias or for scales"
+        if "bias" in case.wanted:
+            return "it gives no gradient for a bias"
+        if case.types.k_scales is not None and set(ROWS) & set(case.wanted):
+            return "it gives no gradient for codes or scales"
         return library.load()
 
     def attend(self, case: Case, x: Operands) -> Array:
@@ -63,7 +66,11 @@ def _queries_dtype(x: Operands) -> DTypeLike:
 
 
 def _call(
-    case: Case, x: Operands, more: dict[str, Array], results: dict[str, tuple[int, ...]], dtype: DTypeLike = np.float32
+    case: Case,
+    x: Operands,
+    more: dict[str, Array],
+    results: dict[str, tuple[int, ...]],
+    dtype: DTypeLike = np.float32,
 ) -> dict[str, Array]:
     """Runs the kernel with `more` operands, for `results` of these shapes."""
     options, axes, (slots, layers) = case.options, x.batch_axes, x.lengths.shape[-2:]

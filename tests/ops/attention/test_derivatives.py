@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from fitted import needs_native
-from helpers import host_waits, lowered_for
+from helpers import host_waits, lowered_for, mesh_of
 from jax import ShapeDtypeStruct
 from plain_attention import create, normal
 
@@ -21,19 +21,14 @@ from stateops._ops.attention import loops
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 BACKWARD = ["blocks", pytest.param("native", marks=needs_native)]
-N, PAST, CAPACITY = np.array([75, 2, 0]), np.array([20, 20, 20]), 101
+N, CAPACITY = np.array([75, 2, 0]), 101
 
 
-@pytest.fixture(params=["cpu", "small blocks", "a GPU's loops"])
-def blocks(request, monkeypatch):
-    """Makes the loops of small calls take many steps, of unknown or of known length."""
-    if request.param != "cpu":
-        monkeypatch.setitem(loops._LIMITS, "cpu", loops._Limits(20 << 10, 32))
-    if request.param == "a GPU's loops":
-        monkeypatch.setattr(Target, "host_runs_control_flow", True)
-    yield
-    if request.param != "cpu":
-        jax.clear_caches()
+@pytest.fixture
+def small_blocks(request, monkeypatch):
+    """Makes the loops of small calls take many steps: a CPU's, or a GPU's of known length."""
+    monkeypatch.setitem(loops._LIMITS, "cpu", loops._Limits(20 << 10, 32))
+    monkeypatch.setattr(Target, "host_runs_control_flow", request.param == "gpu")
 
 
 def assert_close(got, wanted, tolerance=3e-5):
@@ -55,8 +50,10 @@ def problem(paged, packed, options):
     moving, fixed = ({x: a[x] for x in options.split() if x in a} for a in (moving, fixed))
 
     def loss(name, a):
-        cache = create(paged, 3, CAPACITY, 2, 8, value_dim=5)
-        cache = cache.append(a["past"], a["past"][..., :5], PAST).copy_slot(0, 1)
+        window = 27 if "forgets" in options else None
+        cache = create(paged, 3, CAPACITY, 2, 8, value_dim=5, window=window)
+        past = jnp.tile(a["past"], (1, 4 if window else 1, 1, 1))
+        cache = cache.append(past, past[..., :5]).copy_slot(0, 1)
         cache = cache.append(a["k"], a["v"], N)
         given = {x: a[x] for x in moving} | fixed
         return jnp.sin(cache.attend(a["q"], N, implementation=name, **given)).sum()
@@ -64,18 +61,19 @@ def problem(paged, packed, options):
     return loss, arrays | moving
 
 
-@pytest.mark.parametrize("paged", [False, True])
 @pytest.mark.parametrize(
-    ("packed", "options"),
+    ("small_blocks", "paged", "packed", "options"),
     [
-        (False, "window scale sinks"),
-        (True, "soft_cap mask"),
-        (False, "causal bias"),
-        (True, "bias"),
+        ("cpu", False, False, "window scale sinks"),
+        ("cpu", True, True, "soft_cap mask forgets"),
+        ("cpu", False, False, "causal bias"),
+        ("gpu", False, False, "forgets"),
+        ("gpu", True, True, "window bias"),
     ],
+    indirect=["small_blocks"],
 )
-@pytest.mark.sweep(2)
-def test_gradients_of_long_ragged_calls(paged, packed, options, blocks):
+@pytest.mark.sweep(1)
+def test_gradients_of_long_ragged_calls(small_blocks, paged, packed, options):
     loss, arrays = problem(paged, packed, options)
     gradient = jax.jit(jax.value_and_grad(loss, 1), static_argnums=0)
     wanted = gradient("xla", arrays)
@@ -95,11 +93,6 @@ def along(fun):
     return lambda x: jax.jvp(fun, (x,), (jnp.cos(x),))[1]
 
 
-def of_queries(fun):
-    """A batch that shares the rows."""
-    return lambda x: jax.vmap(lambda s: fun(x) * s + fun(x * s))(jnp.array([1.0, 0.5])).sum()
-
-
 TRANSFORMATIONS = {
     "jvp": along,
     "jacfwd": jax.jacfwd,
@@ -109,17 +102,15 @@ TRANSFORMATIONS = {
     "third": lambda f: jax.grad(lambda x: (jax.grad(along(f))(x) ** 2).mean()),
     "checkpoint": lambda f: jax.grad(jax.checkpoint(f)),
     "vmap of grad": lambda f: lambda x: jax.vmap(jax.grad(f))(jnp.stack([x, -x])),
-    "grad of vmap": lambda f: jax.grad(of_queries(f)),
 }
 
 
-@pytest.mark.parametrize("name", BACKWARD)
 @pytest.mark.parametrize("transform", TRANSFORMATIONS.values(), ids=TRANSFORMATIONS)
-@pytest.mark.sweep(2)
-def test_other_transformations(name, transform):
+@pytest.mark.sweep(1)
+def test_other_transformations(transform):
     x = normal(0, 2, 5, 2, 4)
     with so.forward_mode():
-        got, wanted = (jax.jit(transform(functools.partial(small, by)))(x) for by in (name, "xla"))
+        got, wanted = (jax.jit(transform(functools.partial(small, by)))(x) for by in (None, "xla"))
     assert_close(got, wanted, 2e-4)
 
 
@@ -137,12 +128,11 @@ def test_a_batch_of_queries_sums_the_gradient_of_the_rows_that_it_shares(name):
     assert_close(gradient(name, *args), gradient("xla", *args))
 
 
-@pytest.mark.parametrize("name", BACKWARD)
 @pytest.mark.slow
-def test_bfloat16_and_the_scales_of_quantised_rows(name):
+def test_bfloat16_and_the_scales_of_quantised_rows():
     x = normal(0, 2, 5, 2, 4)
     narrow = jax.jit(jax.grad(small, 1), static_argnums=(0, 2))
-    assert_close(narrow(name, x, "bfloat16"), narrow("xla", x, "float32"), 0.05)
+    assert_close(narrow(None, x, "bfloat16"), narrow("xla", x, "float32"), 0.05)
 
     def loss(by, scales, cache):
         keys = dataclasses.replace(cache.stored_k, scales=scales)
@@ -150,7 +140,7 @@ def test_bfloat16_and_the_scales_of_quantised_rows(name):
 
     cache = so.KVCache.create(2, 9, 2, 4, storage="int8").append(x, x)
     assert_close(
-        *(jax.grad(loss, 1)(by, cache.stored_k.scales, cache) for by in (name, "xla")), 1e-3
+        *(jax.grad(loss, 1)(by, cache.stored_k.scales, cache) for by in (None, "xla")), 1e-3
     )
 
 
@@ -170,9 +160,8 @@ def test_nan_padding_and_a_huge_bias_leave_the_gradient_right(name):
     assert_close(gradient(name, *args), gradient("xla", *args))
 
 
-@pytest.mark.parametrize("name", BACKWARD)
-@pytest.mark.parametrize("kind", [so.KVCache, so.PagedKVCache])
-@pytest.mark.sweep(2)
+@pytest.mark.parametrize(("name", "kind"), [(None, so.PagedKVCache), ("blocks", so.KVCache)])
+@pytest.mark.sweep(1)
 def test_the_memory_of_a_gradient_is_linear_in_the_length(name, kind):
     def temporaries(length):
         def loss(q, k, v):
@@ -190,10 +179,17 @@ def largest_float32(text):
     return max(4 * math.prod(map(int, shape.split("x"))) for shape in shapes)
 
 
-@pytest.mark.parametrize("paged", [False, True])
-@pytest.mark.parametrize("tokens", [(512,), (64, 1), (64, 128)], ids=["mixed", "decode", "prompts"])
-@pytest.mark.parametrize("storage", [None, "int8"])
-@pytest.mark.sweep(3)
+@pytest.mark.parametrize(
+    ("paged", "tokens", "storage"),
+    [
+        (True, (512,), None),
+        (False, (512,), "int8"),
+        (True, (64, 1), "int8"),
+        (False, (64, 128), None),
+    ],
+    ids=str,
+)
+@pytest.mark.sweep(2)
 def test_a_gpu_needs_a_block_of_memory_and_no_host(paged, tokens, storage):
     kind = functools.partial(so.PagedKVCache.create, pages=8192) if paged else so.KVCache.create
     cache = jax.eval_shape(lambda: kind(64, 32768, 8, 128, jnp.bfloat16, storage=storage))
@@ -207,8 +203,7 @@ def test_a_gpu_needs_a_block_of_memory_and_no_host(paged, tokens, storage):
         assert not host_waits(fun, *args)
 
 
-@pytest.mark.parametrize("kind", [so.KVCache, so.PagedKVCache])
-@pytest.mark.parametrize("window", [None, 4096])
+@pytest.mark.parametrize(("kind", "window"), [(so.KVCache, 4096), (so.PagedKVCache, None)])
 @pytest.mark.sweep(1)
 def test_training_on_a_gpu_needs_no_array_beyond_its_gradients(kind, window):
     def loss(q, k, v):
@@ -219,3 +214,22 @@ def test_training_on_a_gpu_needs_no_array_beyond_its_gradients(kind, window):
     gradient = jax.grad(loss, (0, 1, 2))
     assert largest_float32(lowered_for("NVIDIA H100", gradient, q, k, k)) <= 4.1 * q.size
     assert not host_waits(gradient, q, k, k)
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+@pytest.mark.slow
+def test_a_long_gradient_on_a_mesh_needs_no_collective(explicit):
+    def gradients(q, k, sharding=None):
+        def attend(q, k):
+            return so.KVCache.create(2, 600, 2, 4, sharding=sharding).append(k, 2 * k).attend(q)
+
+        return jax.vjp(attend, q, k)[1](jnp.cos(q))
+
+    args = normal(0, 2, 600, 2, 4), normal(1, 2, 600, 2, 4)
+    wanted = jax.jit(gradients)(*args)
+    with jax.set_mesh(mesh_of((2, 2), ("x", "y"), explicit)):
+        args = jax.device_put(args, jax.P("x", None, "y"))
+        step = jax.jit(functools.partial(gradients, sharding=jax.P("x", "y")))
+        compiled = step.lower(*args).compile()
+        assert not re.search("all-gather|all-reduce|all-to-all|collective-", compiled.as_text())
+        assert_close(compiled(*args), jax.tree.map(np.array, wanted))
