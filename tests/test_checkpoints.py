@@ -287,7 +287,7 @@ def test_each_format_still_opens(stored, tmp_path):
 
 
 @pytest.mark.parametrize("paging", [{}, {"page_size": 2}, {"pages": 9, "page_size": 2}], ids=str)
-@pytest.mark.sweep(1)
+@pytest.mark.slow
 def test_a_layer_with_a_window_goes_on_from_a_cache_that_was_saved_without_one(paging):
     x, options = np.random.default_rng(0).random((2, 20, 4), "f"), {"storage": "int8", **paging}
     layer = stateops.linen.CachedAttention(2, decode=True, capacity=6, window=3, **options)

@@ -193,8 +193,8 @@ class Cache(sequences.Rows, Displayed):
             "bias": _read_logits(bias, "bias", scores, "[slots, q_heads, T, capacity]"),
             "mask": _read_logits(mask, "mask", scores, "[slots, q_heads, T, capacity]"),
         }
-        is_static = size is not None and isinstance(window, int | None)
-        static = bool(causal), int(size) if is_static else None, _read_soft_cap(soft_cap)
+        fixed = int(size) if size is not None and isinstance(window, int | None) else None
+        static = bool(causal), fixed, _read_soft_cap(soft_cap)
         options = Options(self.capacity, self.value_dim, *static, implementation)
         layer = self._read_layer(layer)
         if n is None and causal and q.ndim == 4:

@@ -104,10 +104,10 @@ class KVCache(Cache):
             return placed_zeros((slots, *stack), np.int32, by_slot)
 
         k, v = (quantized.empty(zeros, width, dtype, storage) for width in (head_dim, value_dim))
-        fields = k, v, counts(), counts(), *stack
+        cache = KVCache(k, v, counts(), counts(), *stack)
         if window is None:
-            return KVCache(*fields)
-        return WindowedKVCache(*fields, forgotten=counts(), window=window)
+            return cache
+        return WindowedKVCache(**vars(cache), forgotten=counts(), window=window)
 
     @property
     def capacity(self) -> int:

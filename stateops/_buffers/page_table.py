@@ -5,8 +5,10 @@ circle. No operation here takes a pass over the pool, except over arrays of one 
 each page.
 """
 
+import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -119,16 +121,16 @@ class PageTable(NamedTuple):
 
     def forget(self, layer: Array, before: Held, after: Held) -> tuple["PageTable", Unused]:
         """`release` for one layer, at the cost of one. The bounds are `[slots]`."""
-        pools = self.references, self.free, self.free_count
-        table = lax.dynamic_slice_in_dim(self.table, layer, 1, 1)
-        own = PageTable(table, *(lax.dynamic_slice_in_dim(x, layer, 1) for x in pools), self.size)
-        own, unused = own.release(*(held.map(lambda x: x[:, None]) for held in (before, after)))
-        parts = finished((own.references, own.free, own.free_count))
-        pools = (
-            lax.dynamic_update_slice_in_dim(*xs, layer, 0) for xs in zip(pools, parts, strict=True)
+        pools = {"references": self.references, "free": self.free, "free_count": self.free_count}
+        own = self._replace(
+            table=lax.dynamic_slice_in_dim(self.table, layer, 1, 1),
+            **jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, layer, 1), pools),
         )
+        own, unused = own.release(*(held.map(lambda x: x[:, None]) for held in (before, after)))
+        parts = finished({name: getattr(own, name) for name in pools})
+        put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=layer, axis=0)
         pages = jnp.where(unused.pages < 0, -1, layer * self.no_page + unused.pages)
-        return PageTable(self.table, *pools, self.size), unused._replace(pages=pages)
+        return self._replace(**jax.tree.map(put, pools, parts)), unused._replace(pages=pages)
 
     @property
     def _layers(self) -> np.ndarray:
@@ -155,7 +157,7 @@ class PageTable(NamedTuple):
             return count[..., None] > entries
         first = split(held.first, self.size)[0]
         count = jnp.where(held.first < held.stop, count - first, 0)
-        return count[..., None] > self._entry(held, entries - first[..., None])
+        return count[..., None] > (entries - first[..., None]) % self.table.shape[2]
 
     def _pages(self, chosen: Array) -> Array:
         """The table, with `no_page` in place of the entries that aren't `chosen`."""

@@ -17,7 +17,7 @@ from stateops._buffers.cache import Cache
 from stateops._buffers.held import Held, read_window
 from stateops._buffers.page_table import PageTable, Plan, Unused, split
 from stateops._buffers.quantized import Stored
-from stateops._buffers.sequences import spec_of
+from stateops._buffers.sequences import at_layer, spec_of
 from stateops._core import bits
 from stateops._core.checks import Indices, Rule, Violation
 from stateops._core.indices import static_size
@@ -203,14 +203,14 @@ class PagedKVCache(Cache):
     def _forget(self, n: Array, layer: Array | None) -> tuple[Self, Unused]:
         """Gives back the pages behind the window, in the slots that are about to get `n` rows."""
         before, size = self._held_at(layer), self.page_size
-        assert self.window is not None and before.first is not None
+        assert self.window is not None and self.forgotten is not None
         behind = jnp.where(n > 0, before.needed(self.window) // size * size, 0)
-        after = before._replace(first=jnp.maximum(before.first, behind))
+        after = before._replace(first=jnp.maximum(at_layer(self, self.forgotten, layer), behind))
         pages, unused = self._page_table().forget(self._valid(layer), before, after)
         is_layer = np.arange(self.layers or 1, dtype=np.int32) == self._valid(layer)
-        first = jnp.maximum(self._held().first, jnp.where(is_layer, behind[:, None], 0))
-        forgotten = first.reshape(self.lengths.shape)
-        return dataclasses.replace(self._with(pages), forgotten=forgotten), unused
+        behind = jnp.where(is_layer, behind[:, None], 0).reshape(self.lengths.shape)
+        changes: dict[str, Any] = {"forgotten": jnp.maximum(self.forgotten, behind)}
+        return dataclasses.replace(self._with(pages), **changes), unused
 
     def _room(self, n: Array, layer: Array | None, most: int) -> Array:
         cache = self if self.window is None else self._forget(n, layer)[0]
@@ -318,8 +318,8 @@ class PagedKVCache(Cache):
         firsts = np.array(self.forgotten if self.window else 0 * lengths).reshape(self.slots, -1)
 
         def listed(gauge: Gauge, pages: np.ndarray, first: int, length: int) -> Gauge:
-            entries = range(first // self.page_size, -(-length // self.page_size))
-            held = pages.take(entries, mode="wrap") if first < length else []
+            stop = -(-length // self.page_size) if first < length else 0
+            held = pages.take(np.arange(first // self.page_size, stop), mode="wrap")
             return gauge._replace(pages=[f"{i}{'*' * int(references[i] > 1)}" for i in held])
 
         used = int(np.count_nonzero(references))

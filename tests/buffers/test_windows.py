@@ -172,7 +172,7 @@ def test_long_calls_and_their_gradients_equal_those_without_forgetting(kind, sto
 
 
 @each_kind
-@pytest.mark.sweep(1)
+@pytest.mark.slow
 def test_a_position_has_one_column_in_the_views_the_mask_and_the_bias(create):
     xs, bias = normal(5, 2, 3, 1, 4), normal(2, 1, 3, CAPACITY)
 

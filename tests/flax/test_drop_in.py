@@ -203,7 +203,7 @@ def test_the_cache_s_options_give_the_same_padded_packed_and_without_a_cache(pag
 
     pieces, whole, state = run()
     assert_close(pieces, whole)
-    assert type(state["cache"]["kv"]) is (so.PagedKVCache if paging else so.KVCache)
+    assert isinstance(state["cache"]["kv"], so.PagedKVCache if paging else so.KVCache)
     assert state["cache"]["kv"].lengths.tolist() == [0, 4]
 
 

@@ -61,8 +61,8 @@ def _empty(case: Case, tiles: Tiles) -> Sums:
 
 def _late(case: Case, span: Span, read: Callable[[], Read]) -> Read:
     """`read()`. Without a branch in the way, XLA may convert all the rows before the loop."""
-    is_only = span.count == case.options.capacity
-    if span.x.k.dtype == span.x.sum_dtype or is_only or case.target.host_runs_control_flow:
+    is_wide = span.x.k.dtype == span.x.sum_dtype
+    if is_wide or span.repeated is None or case.target.host_runs_control_flow:
         return read()
     return lax.cond(span.repeated >= 0, read, lambda: jax.tree.map(jnp.zeros_like, read()))
 
@@ -90,11 +90,13 @@ def _gradients(case: Case, x: Operands, statistics: Array, cotangent: Array) -> 
     layout = tiling.Tiling(x, case.options)
     loops = Loops.plan(case, x, layout.tiles)
 
-    def of_part(totals: Parts, tiles: Tiles, *given: Array) -> tuple[Parts, Array]:
+    def of_part(
+        totals: Parts, tiles: Tiles, statistics: Array, cotangent: Array
+    ) -> tuple[Parts, Array]:
         def add(span: Span, carry: tuple[Parts, Array]) -> tuple[Parts, Array]:
             (totals, dq), parts = carry, _late(case, span, lambda: span.read(*ROWS, "bias"))
             moving = {name: parts[name] for name in totals}
-            share = functools.partial(_share, span, parts, *given)
+            share = functools.partial(_share, span, parts, statistics, cotangent)
             more, more_dq = jax.grad(share, (0, 1))(moving, tiles.q)
             totals = {name: span.where(name).add(a, more[name]) for name, a in totals.items()}
             return totals, dq + more_dq
@@ -102,7 +104,7 @@ def _gradients(case: Case, x: Operands, statistics: Array, cotangent: Array) -> 
         return loops.over_rows(add, (totals, jnp.zeros_like(tiles.q)), tiles)
 
     names = [name for name in (*ROWS, "bias") if name in case.wanted]
-    zeros = {name: jnp.zeros_like(getattr(x, name), x.sum_dtype) for name in names}
+    zeros: Parts = {name: jnp.zeros_like(getattr(x, name), x.sum_dtype) for name in names}
     given = layout.tiled(statistics), layout.tiled(cotangent)
     totals, dq = loops.over_queries(of_part, zeros, layout.tiles, *given)
     return {**totals, "q": layout.untiled(dq)}

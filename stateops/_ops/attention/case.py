@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import ShapedArray
 
 from stateops._dispatch.registry import Implementation
 from stateops._dispatch.target import Target
@@ -74,7 +75,7 @@ class Operands(NamedTuple):
     def sum_dtype(self) -> Any:
         return np.float64 if np.float64 in (self.q.dtype, self.k.dtype) else np.float32
 
-    def whole_batch(self, operand: Array) -> tuple[int, ...]:
+    def whole_batch(self, operand: Array | ShapedArray) -> tuple[int, ...]:
         """The shape that `operand` would have if no element of the batch shared it."""
         return *self.q.shape[: self.batch_axes], *operand.shape[self.batch_axes :]
 

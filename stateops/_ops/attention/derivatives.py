@@ -46,8 +46,8 @@ def jvp(
             lambda *arrays: [reference(options, tree.unflatten(arrays))], types, primals, tangents
         )
         return out, tangent
-    saved, moved = _save_jvp(primals, tangents, tree=tree, options=options, wanted=())
-    return saved[0], moved[0]
+    saved, tangent = _saved_and_tangent(primals, tangents, tree, options)
+    return saved.out, tangent
 
 
 def _save_jvp(
@@ -57,15 +57,21 @@ def _save_jvp(
     tree: PyTreeDef,
     options: Options,
     wanted: Names,
-) -> tuple[list[Array], list[Array | ad.Zero]]:
+) -> tuple[list[Array], Tangents]:
+    saved, tangent = _saved_and_tangent(primals, tangents, tree, options)
+    # What takes the statistics is differentiated as a function of the operands alone.
+    return list(saved), [tangent, ad.Zero(jax.typeof(saved.statistics).to_tangent_aval())]
+
+
+def _saved_and_tangent(
+    primals: Sequence[Array], tangents: Tangents, tree: PyTreeDef, options: Options
+) -> tuple[Saved, Array]:
     params = {"tree": tree, "options": options}
-    out, statistics = _save_p.bind(*primals, **params, wanted=())
+    saved = Saved(*_save_p.bind(*primals, **params, wanted=()))
     named = tree.unflatten(tangents)._asdict().items()
     moving = {name: t for name, t in named if t is not None and _moves(t)}
-    arrays = *primals, out, statistics, *moving.values()
-    (tangent,) = _tangent_p.bind(*arrays, **params, wanted=tuple(moving))
-    # What takes the statistics is differentiated as a function of the operands alone.
-    return [out, statistics], [tangent, ad.Zero(jax.typeof(statistics).to_tangent_aval())]
+    (tangent,) = _tangent_p.bind(*primals, *saved, *moving.values(), **params, wanted=tuple(moving))
+    return saved, tangent
 
 
 def _moves(tangent: Array | ad.Zero) -> bool:
@@ -158,7 +164,7 @@ def _transpose(
         for (name, aval), gradient in zip(linear.items(), gradients, strict=True):
             shared = [i for i, size in enumerate(aval.shape) if size != gradient.shape[i]]
             found[name] = gradient.sum(shared, keepdims=True) if shared else gradient
-    return [None] * len(known) + [found.get(name) for name in wanted]
+    return [*(None for _ in known), *map(found.get, wanted)]
 
 
 def _differentiate_by_reference(primitive: Primitive, derive: Callable[..., list[Array]]) -> None:

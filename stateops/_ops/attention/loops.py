@@ -61,7 +61,7 @@ class Loops:
         else:
             together = _evenly(count, budget // least)
         rows = budget // together
-        if _follows_lengths(case):
+        if not target.host_runs_control_flow:  # so that a short slot costs little
             rows = min(rows, options.capacity // 16)
         if options.window is not None and together == 1:
             rows = min(rows, options.window)

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from stateops._core.tracing import broadcasting
 from stateops._ops.attention import products
@@ -25,9 +24,9 @@ class Span:
     x: Operands
     options: Options
     tiles: Tiles
-    start: ArrayLike
+    start: Array | np.int32
     count: int
-    repeated: ArrayLike | None = None  # so many at its start belong to the span before
+    repeated: Array | None = None  # so many at its start belong to the span before
 
     @classmethod
     def whole(cls, x: Operands, options: Options, tiles: Tiles) -> "Span":
@@ -35,7 +34,7 @@ class Span:
 
     def positions(self) -> Array:
         """`[1 or tiles, count]`, counted as `Tiles.first` is."""
-        rows = self.start + jnp.arange(self.count, dtype=np.int32)[None]
+        rows = jnp.arange(self.count, dtype=np.int32)[None] + self.start
         if self.tiles.origin is None:
             return rows
         return (rows - self.tiles.origin) % self.options.capacity
