@@ -99,7 +99,7 @@ inline Matrix Gather(const Tile& tile, ByQuery<const char> from, float scale, co
   for (int64_t first = 0; first < padded; first += kLanes) {
     float* const columns = ColumnOf(panels, from.width, first);
     for (int64_t d = 0; d < from.width; ++d) {
-      V x;
+      V x = {};
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i) x[i] = to[first + i][d];
       Store(columns + d * kPanelQueries, x);
