@@ -9,6 +9,7 @@ import pytest
 from helpers import host_waits, mesh_of, normal
 from jax import lax
 from jax.experimental import checkify
+from versions import holds
 
 import stateops as so
 
@@ -244,7 +245,9 @@ def test_a_step_is_in_place_and_never_makes_the_host_wait(create):
     cache = jax.eval_shape(lambda: create(4, 1024, 2, 64, window=1000, layers=2))
     args = cache, jnp.ones((4, 2, 2, 64)), np.ones(4, "i")
     so.assert_in_place(so.jit(serve), *args)
-    assert not host_waits(serve, *args)
+    # Otherwise the program chooses a way to order its writes by a `case` on a constant.
+    if holds("a CPU keeps an optimization barrier"):
+        assert not host_waits(serve, *args)
 
 
 @each_kind

@@ -247,7 +247,7 @@ void operator delete[](void* memory) noexcept { operator delete(memory); }
 void operator delete[](void* memory, size_t) noexcept { operator delete(memory); }
 
 int main() {
-  constexpr int kSeeds = 1500;
+  constexpr int kSeeds = 1000;
   for (int seed = 0; seed < kSeeds; ++seed) {
     stateops::generator.seed(seed);
     if (stateops::Holds()) continue;

@@ -13,6 +13,7 @@ from fitted import needs_native
 from helpers import host_waits, lowered_for, mesh_of
 from jax import ShapeDtypeStruct
 from plain_attention import create, normal
+from versions import holds
 
 import stateops as so
 from stateops._dispatch.target import Target
@@ -213,7 +214,9 @@ def test_training_on_a_gpu_needs_no_array_beyond_its_gradients(kind, window):
     q, k = (ShapeDtypeStruct((1, 65536, heads, 128), "bfloat16") for heads in (16, 8))
     gradient = jax.grad(loss, (0, 1, 2))
     assert largest_float32(lowered_for("NVIDIA H100", gradient, q, k, k)) <= 4.1 * q.size
-    assert not host_waits(gradient, q, k, k)
+    # Otherwise a paged `append` chooses a way to order its writes by a `case` on a constant.
+    if kind is so.KVCache or holds("a CPU keeps an optimization barrier"):
+        assert not host_waits(gradient, q, k, k)
 
 
 @pytest.mark.parametrize("explicit", [False, True])
