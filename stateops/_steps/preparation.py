@@ -65,7 +65,8 @@ class Signature:
     def shares(self, leaves: list[Array], others: list[object]) -> bool:
         """Whether one of `others` has a buffer of the state `leaves`. Only like shapes can."""
         for x in others:
-            if getattr(x, "shape", None) in self._shapes:
+            shape = getattr(x, "shape", None)  # a mesh has one too, which can't be hashed
+            if type(shape) is tuple and shape in self._shapes:
                 break
         else:
             return False

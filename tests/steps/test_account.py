@@ -194,3 +194,8 @@ def test_a_field_that_changes_with_the_shapes_is_not_blamed(recwarn):
     for size in range(1, 7):
         step.trace(jnp.zeros(size), str(size))
     assert not recwarn
+
+
+def test_a_static_argument_may_have_a_shape_that_is_no_array_s():
+    step = so.jit(lambda total, mesh: total + mesh.size, static_argnums=1)
+    assert step(step(step(0, mesh_of()), mesh_of()), mesh_of()) == 3 * mesh_of().size
