@@ -27,7 +27,8 @@ def after(read: Array, operand: Array, batch_axes: int = 0) -> Array:
     never = never.any(tuple(range(batch_axes, never.ndim)))
     never = jnp.expand_dims(never, range(never.ndim, jnp.ndim(operand)))
     operand = jnp.asarray(operand)
-    other = (operand == 0).astype(operand.dtype)  # never equal to it, so the select isn't folded
+    # Never equal to `operand`, so the select is not folded.
+    other = (operand == jnp.zeros_like(operand)).astype(operand.dtype)
     return bits.select(never, other, operand)
 
 
