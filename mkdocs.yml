@@ -18,6 +18,8 @@ nav:
       - Finding hidden copies: explain.md
       - Removing hidden copies: rewrite.md
       - Whole programs: whole-programs.md
+      - Embedding tables: embeddings.md
+      - Gradients through loops: loop-gradients.md
       - Steps: steps.md
       - Operators: operators.md
       - Buffers: buffers.md

@@ -10,8 +10,10 @@ from pathlib import Path
 import attention
 import buffers
 import copies
+import embeddings
 import jax
 import layers
+import loop_gradients
 import paged
 import prompts
 import rewrites
@@ -62,6 +64,12 @@ SUITES = {
     "in_place_gradients": rewrites.gradients,
     "in_place_growth": scaling.growth,
     "in_place_compile": scaling.compilation,
+    "embedding-growth": embeddings.growth,
+    "embedding-traffic": embeddings.traffic,
+    "embedding-torch": embeddings.peers,
+    "undo-memory": loop_gradients.memory,
+    "undo-torch": loop_gradients.speed,
+    "backward-growth": loop_gradients.growth,
 }
 
 
@@ -71,9 +79,9 @@ def main() -> None:
         "--only",
         nargs="+",
         choices=SUITES,
-        default=list(SUITES),
+        default=[name for name in SUITES if not name.endswith("-torch")],
         metavar="SUITE",
-        help=", ".join(SUITES),
+        help=", ".join(SUITES) + ". Those that end in -torch need PyTorch, and run only by name.",
     )
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     options = parser.parse_args()

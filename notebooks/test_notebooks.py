@@ -20,6 +20,10 @@ def test_it_runs_from_top_to_bottom_and_plots(path):
     assert any("image/png" in output.get("data", ()) for output in outputs)
     errors = "".join(output["text"] for output in outputs if output.get("name") == "stderr")
     assert not re.sub(r"stateops: judging program .*?\r", "", errors).strip()
+    if "long_loop" in path.stem:
+        text = "".join(output.get("text", "") for output in outputs)
+        plain, logged, _, accuracy = map(int, re.findall(r"(\d+)(?: MiB|%)", text))
+        assert plain > 2048 > 20 * logged and accuracy > 90
     if "hidden_copy" in path.stem:
         assert re.search(r"In\[1\]:\d+", outputs[0]["data"]["text/plain"])
         report = notebook.cells[-3].outputs[-1]["data"]

@@ -10,6 +10,7 @@ import sys
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from helpers import ROOT
 from versions import needs_nnx, nnx
@@ -32,11 +33,13 @@ def test_the_code_blocks_run(page):
 
 
 @pytest.mark.parametrize(
-    "module", ["stateops", "stateops.linen", pytest.param("stateops.nnx", marks=needs_nnx)]
+    "module",
+    ["stateops", "stateops.linen", "stateops.optax", pytest.param("stateops.nnx", marks=needs_nnx)],
 )
 def test_every_public_name_has_an_example_that_runs(module):
     module = importlib.import_module(module)
     scope = {"jax": jax, "jnp": jnp, "nn": nn, "nnx": nnx, "so": stateops, "stateops": stateops}
+    scope["optax"] = optax
     for name in module.__all__:
         value = getattr(module, name)
         assert ">>>" in value.__doc__, name

@@ -20,8 +20,8 @@ _TRACED_FOR = "stateops.in_place (stateops.in_place_all rewrites a program witho
 def in_place(fun: Callable[Args, Result]) -> Callable[Args, Result]:
     """Transforms `fun` so that XLA can update its large buffers without copying them.
 
-    It orders reads before writes, turns selects and masks into writes of rows, keeps layers in
-    their stack, and keeps sparse gradients sparse, at any depth of calls, loops and branches. What
+    It orders reads before writes, turns selects, masks and shifts into writes of rows, keeps sparse
+    gradients sparse, and has the gradient of a loop save only the rows that it overwrites. What
     it can't improve it leaves as it is. It neither compiles nor donates: put `stateops.jit`, or
     `jax.jit` with donation, around it. Given a step of stateops, it returns a step like it.
 
@@ -30,8 +30,11 @@ def in_place(fun: Callable[Args, Result]) -> Callable[Args, Result]:
             stays changed. An eager call rewrites each `jit`, loop and branch that it runs.
 
     Returns:
-        A function with the signature of `fun` and equal results: `==`, with NaN in the same places.
-        What is only moved keeps its bits.
+        A function with the signature of `fun` and the same results. Integers, booleans and values
+        that are only moved keep their bits, and NaN and infinity are in the same places. Float
+        arithmetic is the same operations on the same numbers: only the order of a sum, and the
+        fusing of a multiply with an add, may differ, as between any two XLA programs. It never
+        changes which updates are summed first in a narrow type, and never sums in a narrower one.
 
     Examples:
         >>> def remember(rows, i, row):

@@ -79,10 +79,7 @@ def apply(eqn, *args):
         case "integer_pow":
             return x ** p["y"]
         case "pad":
-            padded = np.full(out.shape, args[1])
-            spans = zip(p["padding_config"], out.shape, strict=True)
-            padded[tuple(slice(low, n - high, gap + 1) for (low, high, gap), n in spans)] = x
-            return padded
+            return pad(p["padding_config"], out, *args)
         case "reshape" | "squeeze":
             return x.reshape(out.shape)
         case "broadcast_in_dim":
@@ -122,6 +119,17 @@ def apply(eqn, *args):
         case "ragged_take":
             return ragged_take(out, *args)
     return eqn.primitive.bind(*args, **p)
+
+
+def pad(config, out, x, padding):
+    axes = zip(config, x.shape, strict=True)
+    places = [low + (gap + 1) * np.arange(n) for (low, _, gap), n in axes]
+    inside = [(at >= 0) & (at < n) for at, n in zip(places, out.shape, strict=True)]
+    padded = np.full(out.shape, padding)
+    padded[np.ix_(*(at[kept] for at, kept in zip(places, inside, strict=True)))] = x[
+        np.ix_(*inside)
+    ]
+    return padded
 
 
 def product(numbers, x, y):
