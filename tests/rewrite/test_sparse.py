@@ -93,6 +93,16 @@ def test_a_gradient_that_is_not_finite_spreads_as_it_did(name):
     assert_sparse(training(tx), (poisoned, tx.init(poisoned)), [IDS, *[IDS * 2] * 5, IDS])
 
 
+@pytest.mark.parametrize("name", ["adagrad", "lazy adam"])
+@pytest.mark.sweep(1)
+def test_a_batch_whose_rows_are_large_themselves(name):
+    tx, wide = OPTIMISERS[name], jax.ShapeDtypeStruct((ROWS, 1024), np.float32)
+    program = compiled(
+        so.in_place(training(tx)), (wide, jax.eval_shape(tx.init, wide)), np.tile(IDS, 8), donate=0
+    )
+    assert not passes(program, ROWS * 512)
+
+
 def two_lookups(table, ids):
     return jnp.tanh(table[ids] * jnp.take(table, ids[::-1] + 1, axis=0, mode="clip")).sum()
 

@@ -22,6 +22,7 @@ from stateops._xla.ordering import after, finished
 
 # XLA computes these once. It may repeat any other operation inside each of its users.
 _COMPUTED_ONCE = ("dot_general", "conv_", "reduce", "argm", "sort", "top_k", "cum", "ragged_")
+_FEW_ROWS = 8  # a read this many times smaller than its buffer may as well be stored
 _MOST_FUSED = 128  # a read that may be repeated in more nodes than this is fenced without looking
 
 
@@ -159,7 +160,8 @@ def _reads(shapes: list[Value], writer: Node) -> list[Value]:
                 if not value.users or not value.size or value.dtype is None:
                     continue
                 ends = any(is_late(user) or user.has_effects for user in value.users)
-                if _is_fused(node) and is_large(value) and not ends:
+                is_bulky = is_large(value) and _FEW_ROWS * value.size > shapes[0].size
+                if _is_fused(node) and is_bulky and not ends:
                     unfinished.append(value)
                 else:
                     reads.append(value)
