@@ -285,7 +285,8 @@ def product(c, block, x, seen, inputs):
     if not is_wide(x):
         return x, c.read(x, seen)
     view = c.choice([x, x, x, x[c.randrange(len(x))] if x.ndim > 2 else x, x.T])
-    view = view.astype(np.float32).reshape(c.choice([view.shape, view.shape, (-1, 2, 2)]))
+    other_shape = view.shape if view.size % 4 else (-1, 2, 2)
+    view = view.astype(np.float32).reshape(c.choice([view.shape, view.shape, other_shape]))
     batch = c.sample(range(view.ndim), c.randrange(view.ndim))
     summed = [k for k in range(view.ndim) if k not in batch][:: c.choice([1, -1])][
         : c.choice([1, 2])
