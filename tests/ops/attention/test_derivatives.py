@@ -116,7 +116,7 @@ def test_other_transformations(transform):
 
 
 @pytest.mark.parametrize("name", BACKWARD)
-@pytest.mark.sweep(1)
+@pytest.mark.slow
 def test_a_batch_of_queries_sums_the_gradient_of_the_rows_that_it_shares(name):
     def loss(by, x, scale, qs):
         cache = so.KVCache.create(2, 9, 2, 4).append(x, x)
@@ -146,7 +146,7 @@ def test_bfloat16_and_the_scales_of_quantised_rows():
 
 
 @pytest.mark.parametrize("name", BACKWARD)
-@pytest.mark.sweep(1)
+@pytest.mark.slow
 def test_nan_padding_and_a_huge_bias_leave_the_gradient_right(name):
     x, n = normal(0, 2, 20, 1, 4), np.array([20, 3])
     x[1, 3:] = np.nan
@@ -190,7 +190,7 @@ def largest_float32(text):
     ],
     ids=str,
 )
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(1)
 def test_a_gpu_needs_a_block_of_memory_and_no_host(paged, tokens, storage):
     kind = functools.partial(so.PagedKVCache.create, pages=8192) if paged else so.KVCache.create
     cache = jax.eval_shape(lambda: kind(64, 32768, 8, 128, jnp.bfloat16, storage=storage))
