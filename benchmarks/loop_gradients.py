@@ -75,10 +75,8 @@ def memory() -> Iterator[Row]:
         detail=detail,
     )
     each = (sizes["longer"] - sizes["ours"]) * BUFFER_BYTES / (9 * STEPS)
-    # A step saves a weight for each row, and a few rows beside the one in the log.
-    yield Row(
-        "the bytes for each further step / its own values", each / (4 * (ROWS + 6 * WIDTH)), 1
-    )
+    # A step saves a few rows beside the one in the log.
+    yield Row("the same for each further step, in rows", each / (4 * WIDTH), 8)
 
 
 def speed() -> Iterator[Row]:

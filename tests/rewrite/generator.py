@@ -223,6 +223,8 @@ def gradient(c, block, x, seen, inputs):
 
         def read(x):
             view = c.choice([lambda: x, lambda: x, lambda: x.T, lambda: c.look_up(x)])()
+            if c.random() < 0.2:
+                view = x.reshape(-1, 16) @ tame(x.ravel()[:16])
             return (view * view).sum() if c.random() < 0.7 else view.sum()
 
         for _ in range(c.choice([1, 1, 2])):

@@ -168,6 +168,14 @@ def test_under_nnx_scan():
     )
 
 
+def test_the_scores_of_a_long_loop_are_computed_again():
+    def loss(x, inputs):
+        items = jnp.arange(len(inputs)), inputs
+        return lax.scan(lambda x, item: read_first(x, *item), x, items)[1].sum()
+
+    assert_logged(jax.grad(loss, (0, 1)), normal(ROWS, WIDTH), normal(256, WIDTH) / 4, buffers=5)
+
+
 def test_a_log_that_would_be_no_smaller_is_not_made():
     def step(x, i, query):
         return x.at[: ROWS // 2].set(attend(x, query)), query

@@ -1,5 +1,7 @@
 """How to compute a saved value again from less: a version of a buffer, and a few small values."""
 
+from collections.abc import Container
+
 from stateops._rewrite.ir.control import Carry, captured_from, is_within, outermost
 from stateops._rewrite.ir.graph import Node, Value
 from stateops._rewrite.ir.values import COMPARISONS, DEPTH, ELEMENTWISE, known, unreshaped
@@ -38,13 +40,14 @@ class Recipe:
         is_complete: Whether that is all that `saved` needs.
     """
 
-    def __init__(self, scan: Node, saved: Value) -> None:
+    def __init__(self, scan: Node, saved: Value, carried: Container[Value]) -> None:
+        """`carried` has the versions that the later loop has been given already."""
         self.saved = saved
         self.nodes: list[Node] = []
         self.versions: dict[Value, History] = {}
         self.small: list[Value] = []
         self.constants: list[Value] = []
-        self._scan = scan
+        self._scan, self._carried = scan, carried
         self._seen: set[Value] = set()
         self.is_complete = self._add(saved)
 
@@ -74,12 +77,25 @@ class Recipe:
             self.versions[value] = history
             return True
         node = value.node
-        if node is None or len(self._seen) > 4 * _MOST_NODES or not _is_cheap(node):
+        if node is None or len(self._seen) > 4 * _MOST_NODES:
+            return False
+        if not _is_cheap(node) and not self._scores_a_version(node):
             return False
         if not all(map(self._add, node.operands)):
             return False
         self.nodes.append(node)
         return len(self.nodes) <= _MOST_NODES
+
+    def _scores_a_version(self, node: Node) -> bool:
+        """Whether `node` is a thin product with a version that the later loop reads anyway."""
+        if node.name != "dot_general":
+            return False
+        version = max(node.operands, key=lambda x: x.size)
+        outputs = self._scan.bodies[0].output.positions(version)
+        is_saved = any(position >= self._scan.carries for position in outputs)
+        if not _is_small(node.results[0], version) or not (is_saved or version in self._carried):
+            return False
+        return self._history(version) is not None
 
     def _is_constant(self, value: Value) -> bool:
         if value.constant is not None:

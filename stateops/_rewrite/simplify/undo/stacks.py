@@ -78,7 +78,9 @@ def undo_writes(stack: Value, context: Context) -> Rewrite | None:
     uses = [
         use
         for taker, position, outer in takers
-        for use in _uses(_Link(scan, taker, outer), taker.bodies[0].inputs[position], saved)
+        for use in _uses(
+            _Link(scan, taker, outer), taker.bodies[0].inputs[position], saved, context
+        )
     ]
     if not uses or not all(use.recipe.is_complete for use in uses):
         return None
@@ -121,11 +123,11 @@ def _takers(stack: Value) -> list[tuple[Node, int, _Link | None]] | None:
     return found
 
 
-def _uses(link: _Link, value: Value, saved: Value) -> Iterator[_Use]:
+def _uses(link: _Link, value: Value, saved: Value, context: Context) -> Iterator[_Use]:
     """Where the taker needs `saved`. What leaves a branch is needed only in the same branch."""
     source = saved.node
     conds = [user for user in value.users if source and _takes_the_same_branch(link, user, source)]
-    recipe = Recipe(link.saver, saved)
+    recipe = Recipe(link.saver, saved, context.analysis(_states, link.taker.bodies[0]))
     if source is None or recipe.is_complete or len(conds) < len(value.users):
         yield _Use(link, value, recipe)
         return
@@ -133,7 +135,7 @@ def _uses(link: _Link, value: Value, saved: Value) -> Iterator[_Use]:
         for body, output in zip(cond.bodies, branch_outputs(source, saved), strict=True):
             for position in cond.positions(value):
                 if body.inputs[position].users:
-                    yield from _uses(link, body.inputs[position], output)
+                    yield from _uses(link, body.inputs[position], output, context)
 
 
 def _takes_the_same_branch(link: _Link, node: Node, other: Node) -> bool:
