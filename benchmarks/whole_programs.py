@@ -27,7 +27,12 @@ CALLS, TURNS = 300, 5
 
 def _write(state: list[jax.Array], i: jax.Array) -> list[jax.Array]:
     rows, *others = state
-    return [jnp.where(i > 0, rows.at[i].set(1), rows), *(x + 1 for x in others)]
+    return [jnp.where(jnp.arange(len(rows))[:, None] == i, 1.0, rows), *(x + 1 for x in others)]
+
+
+def _count(state: list[jax.Array], i: jax.Array) -> list[jax.Array]:
+    rows, *others = state
+    return [rows.at[i].set(1), *(x + 1 for x in others)]
 
 
 def _seconds(step: Callable[..., list[jax.Array]], leaves: int, block: str) -> float:
@@ -44,9 +49,13 @@ def _seconds(step: Callable[..., list[jax.Array]], leaves: int, block: str) -> f
 
 
 def overhead() -> Iterator[Row]:
-    steps = {"jax.jit": jax.jit(_write, donate_argnums=0), "stateops.jit": so.jit(_write)}
-    for name, leaves in (("jax.jit", 1), ("jax.jit", 10), ("jax.jit", 100), ("stateops.jit", 10)):
-        turns = [{x: _seconds(steps[name], leaves, x) for x in BLOCKS} for _ in range(TURNS)]
+    steps = {
+        "a rewritten jax.jit": (jax.jit(_write, donate_argnums=0), (1, 10, 100)),
+        "a rewritten stateops.jit": (so.jit(_write), (10,)),
+        "a jax.jit with nothing to rewrite": (jax.jit(_count, donate_argnums=0), (100,)),
+    }
+    for name, leaves in ((name, n) for name, (_, sizes) in steps.items() for n in sizes):
+        turns = [{x: _seconds(steps[name][0], leaves, x) for x in BLOCKS} for _ in range(TURNS)]
         times = {x: min(turn[x] for turn in turns) for x in BLOCKS}
         for block in ("in_place_all", "explain_all"):
             more = (times[block] - times["outside"]) * 1e6

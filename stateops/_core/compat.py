@@ -403,10 +403,15 @@ def eagerness_test() -> CodeType:
     return _private("core").TracingContext.is_top_level.__code__
 
 
-def is_dispatching_jit(test: FrameType) -> bool:
-    """Whether this call of the `eagerness_test` decides if a `jit` bypasses the current trace."""
+def jit_being_dispatched(test: FrameType) -> tuple[list[object], dict[str, Any]] | None:
+    """The operands and parameters of a `jit`, if this call of the `eagerness_test` is its own.
+
+    An eager `jit` bypasses the current trace.
+    """
     asker = test.f_back and test.f_back.f_back
-    return asker is not None and asker.f_code is _private("pjit")._run_python_pjit.__code__
+    if asker is None or asker.f_code is not _private("pjit")._run_python_pjit.__code__:
+        return None
+    return asker.f_locals["args_flat"], asker.f_locals["p"].params
 
 
 def jit_tracer() -> CodeType:

@@ -1,7 +1,7 @@
 """Seeing each program that eager code runs, those of functions compiled earlier included.
 
 A trace without tracers receives them. It is local to its thread, and passes for JAX's own eager
-trace with everything but the dispatch of a `jit`.
+trace with everything but the dispatch of a `jit` that it needs.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from stateops._core import compat, watching
 from stateops._core.watching import Watcher
 
 Params = dict[str, Any]
-# Takes the concrete operands of a `jit` and its parameters. Returns the parameters to run with.
+# Takes the concrete operands of a `jit` and its parameters. Returns those, or others to run with.
 Editor = Callable[[Sequence[object], Params], Params]
 # Is told of each primitive before it runs. It may return a function to be given the results.
 Observer = Callable[[Primitive, Sequence[object], Params], Callable[[Any], None] | None]
@@ -29,7 +29,8 @@ _WRITES = ("dynamic_update_slice", "scatter")
 
 # Values of `compat.dispatch_key`. All traces here look alike to `jit`, whose cache would otherwise
 # run programs unseen. A program that has been seen runs as outside, so it isn't compiled again.
-_UNSEEN, _SEEN = True, None
+# A block with only editors has those as its key, and caches the programs that they leave alone.
+_OBSERVED, _SEEN = "observed", None
 
 
 @contextlib.contextmanager
@@ -48,7 +49,8 @@ def intercepting(*, edit: Editor | None = None, observe: Observer | None = None)
     if observe:
         observers.insert(0, observe)
     trace = _Interceptor(eager, editors, observers)
-    with watching.watching(*_watchers()), _dispatch_key(_UNSEEN), compat.passing_for(outer, trace):
+    key = _OBSERVED if observers else tuple(editors)
+    with watching.watching(*_watchers()), _dispatch_key(key), compat.passing_for(outer, trace):
         yield
 
 
@@ -107,6 +109,13 @@ class _Interceptor(jax.core.Trace):
             receive(results)
         return results
 
+    def needs(self, operands: Sequence[object], params: Params) -> bool:
+        """Whether it has to be given this `jit`, which JAX could otherwise dispatch from C++."""
+        if self.observers:
+            return True
+        with unobserved():
+            return any(edit(operands, params) is not params for edit in self.editors)
+
     def process_custom_jvp_call(self, _: Primitive, fun: Any, *rest: Any, **options: Any) -> object:
         with set_current_trace(self):
             return fun.call_wrapped(*rest[-1])  # the rules come before the operands
@@ -152,7 +161,10 @@ def _eager_when_asked() -> Watcher:
     def started(frame: FrameType) -> None:
         trace = compat.current_trace()
         aside.trace = None
-        if isinstance(trace, _Interceptor) and not compat.is_dispatching_jit(frame):
+        if not isinstance(trace, _Interceptor):
+            return
+        jit = compat.jit_being_dispatched(frame)
+        if jit is None or not trace.needs(*jit):
             aside.trace = trace
             compat.set_trace(trace.eager)
 
@@ -164,7 +176,7 @@ def _eager_when_asked() -> Watcher:
 
 
 @contextlib.contextmanager
-def _dispatch_key(value: bool | None) -> Iterator[None]:
+def _dispatch_key(value: object) -> Iterator[None]:
     setting = compat.dispatch_key()
     before = setting.swap_local(value)
     try:

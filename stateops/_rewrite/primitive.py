@@ -40,7 +40,8 @@ def with_rewritten_body(operands: Sequence[object], params: Params) -> Params:
     placement = jax.sharding.get_abstract_mesh(), params["out_shardings"], shardings_of(operands)
     if placement not in rewrites.targets:
         rewrites.targets[placement] = target_of_jit(operands, params)
-    return params | {"jaxpr": _rewritten(jaxpr, rewrites.targets[placement])}
+    rewritten = _rewritten(jaxpr, rewrites.targets[placement])
+    return params if rewritten is jaxpr else params | {"jaxpr": rewritten}
 
 
 def target_of_jit(operands: Sequence[object], params: Params) -> Target:

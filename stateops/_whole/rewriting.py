@@ -46,5 +46,4 @@ def in_place_all() -> Iterator[None]:
 def _would_change(program: LeftOut) -> bool:
     if program.params is None:
         return True
-    rewritten = with_rewritten_body(program.operands, program.params)
-    return rewritten["jaxpr"] is not program.params["jaxpr"]
+    return with_rewritten_body(program.operands, program.params) is not program.params

@@ -187,7 +187,7 @@ def test_blocks_of_interception_nest_and_end():
     seen, add = [], jax.jit(lambda x: x + 1)
 
     def noting(label):
-        return intercepting(edit=lambda _, params: seen.append(label) or params)
+        return intercepting(observe=lambda *_: seen.append(label))
 
     x = add(jnp.ones(2))
     with noting("outer"):

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import functools
 import gc
+import sys
 import weakref
 
 import jax
@@ -141,6 +142,29 @@ def test_a_program_with_nothing_to_rewrite_is_not_traced_or_compiled_again(compi
     with so.in_place_all():
         everything()
     assert not compiles and not traces
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="it needs sys.monitoring")
+def test_a_program_that_is_left_alone_is_dispatched_from_cpp_yet_still_observed():
+    run, x = jax.jit(lambda x: lax.scan(lambda x, _: (x + 1, None), x, length=2)), jnp.array(ROWS)
+    with so.in_place_all():
+        run(x)
+        with jax.no_tracing(True):  # which raises for any dispatch from Python
+            run(x)
+        with programs() as seen:
+            run(x), run(x)
+    assert len(seen) == 2
+
+
+def test_a_block_alone_runs_the_rewritten_program_on_every_call(compiles):
+    run, args = jax.jit(lambda *args: fill(*args)), (jnp.array(ROWS), jnp.array(FLAGS))
+    run(*args), run(*args)
+    compiles.clear()
+    with so.in_place_all():
+        run(*args), run(*args)
+        with jax.no_tracing(True), pytest.raises(RuntimeError, match="no_tracing"):
+            run(*args)
+    assert len(compiles) == 1
 
 
 def test_donation_and_shardings_are_kept():
