@@ -32,7 +32,7 @@ class Leaf:
         in_loop: Whether some of that is written inside a loop.
         source: The nearest `file:line` of the caller's code, if the program names one.
         remedy: The cause and what to do about it, or None for a healthy leaf.
-        library: The `file:line` inside each installed library that `source` leads to.
+        library: Each `file:line` inside installed libraries that `source` leads to.
         per_iteration: Whether `extra_bytes` counts just one iteration of a loop whose length is
             known only at run time.
         cured_bytes: How much of `extra_bytes` `in_place` would remove.

@@ -101,10 +101,9 @@ def text_table(report: Report) -> list[str]:
     def lines(rows: list[_Row]) -> Iterator[str]:
         for row in rows:
             yield line(row.cells)
-            if row.library:
-                yield indent + row.library
-            for text in textwrap.wrap(row.remedy, _WIDTH - len(indent), break_on_hyphens=False):
-                yield indent + text
+            for text in (row.library, row.remedy):
+                wrapped = textwrap.wrap(text, _WIDTH - len(indent), break_on_hyphens=False)
+                yield from (indent + part for part in wrapped)
 
     text = [line(heading), *lines(leaves)] if leaves else []
     return [*text, _TEMPORARIES, *lines(temporaries)] if temporaries else text
@@ -180,7 +179,7 @@ def _status(leaf: Leaf) -> str:
 
 def _when(record: Leaf | Temporary) -> str:
     if record.per_iteration:
-        return " per iteration"
+        return " * iterations"
     return " in a loop" if record.in_loop else ""
 
 

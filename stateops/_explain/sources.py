@@ -1,5 +1,6 @@
 """The lines of the user's code, and of the libraries that it calls, that made a value."""
 
+import itertools
 import os
 import re
 import sys
@@ -15,7 +16,8 @@ Frame = tuple[str, int]  # a file and a line
 _PACKAGE = Path(__file__).parents[1]
 _STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
 _INSTALLED = re.compile(r".*[\\/](?:site|dist)-packages[\\/](([^\\/]+).*)")
-_MOST_LIBRARIES = 3
+# A library's innermost line is often in a helper, so the line of the file before it is given too.
+_FILES_OF_A_LIBRARY, _MOST_LINES = 2, 4
 
 
 def _folders(*paths: Path) -> tuple[str, ...]:
@@ -32,7 +34,7 @@ class Source(NamedTuple):
     """Where something is written. Each place is a `file:line`."""
 
     line: str | None = None  # in the user's code, or else the nearest in a library
-    library: tuple[str, ...] = ()  # the last line of each library that it leads to, innermost last
+    library: tuple[str, ...] = ()  # the lines inside the libraries that it leads to, innermost last
 
     def __str__(self) -> str:
         if self.library:
@@ -47,7 +49,7 @@ def source_of(stacks: Iterable[Iterable[Frame]], through_steps: bool = False) ->
     """
     fallback = Source()
     for stack in stacks:
-        libraries: dict[str, str] = {}
+        libraries: dict[str, dict[str, str]] = {}
         own = None
         for file, line in stack:
             if file.startswith(_CALLERS) and not through_steps:
@@ -55,11 +57,12 @@ def source_of(stacks: Iterable[Iterable[Frame]], through_steps: bool = False) ->
             if file.startswith(_HIDDEN):
                 continue
             if installed := _INSTALLED.match(file):
-                libraries.setdefault(installed[2], f"{file}:{line}")
+                libraries.setdefault(installed[2], {}).setdefault(file, f"{file}:{line}")
             elif not file.startswith((_STANDARD, "<frozen ")):
                 own = f"{file}:{line}"
                 break
-        inner = tuple(libraries.values())[:_MOST_LIBRARIES]
+        lines = (list(files.values())[:_FILES_OF_A_LIBRARY] for files in libraries.values())
+        inner = tuple(itertools.chain.from_iterable(lines))[:_MOST_LINES]
         if own:
             return Source(own, inner[::-1])
         if inner and not fallback.line:

@@ -61,8 +61,8 @@ def test_a_cost_for_one_iteration_is_marked():
         (SIZE, True),
         (9 * SIZE, False),
     ]
-    assert "at least 128.0 KiB" in str(unknown) and "per iteration" in str(unknown)
-    assert "at least" not in str(known) and "per iteration" not in str(known)
+    assert "at least 128.0 KiB" in str(unknown) and "* iterations" in str(unknown)
+    assert "at least" not in str(known) and "* iterations" not in str(known)
 
 
 @pytest.mark.parametrize("batched", [False, True])
