@@ -80,6 +80,11 @@ def is_in_jax(file: str) -> bool:
     return file.startswith(_HIDDEN[1])
 
 
+def is_in_stateops(file: str) -> bool:
+    """Whether `file` is one of our own."""
+    return file.startswith(_HIDDEN[0])
+
+
 def in_package(source: str) -> str:
     """`file:line` from the folder of its installed package on."""
     installed = _INSTALLED.match(source)

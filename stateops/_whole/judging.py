@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from jax.extend.core import Jaxpr, Primitive
 from jax.extend.core.primitives import jit_p
 
+from stateops._core import compat
 from stateops._core.arrays import LARGE_BYTES
 from stateops._core.interception import Params, intercepting
 from stateops._explain.api import checked_options
@@ -127,7 +128,7 @@ class _Surveyor:
             with _progress(f"stateops: judging program {len(self._entries) + 1}, {params['name']}"):
                 judged = judge_call(operands, params, self._options)
             arguments = list(map(Argument, judged.undonated))
-            entry = entries[key] = _Entry(judged.report, arguments, _caller())
+            entry = entries[key] = _Entry(judged.report, arguments, _caller(jaxpr))
             self._entries.append(entry)
         return entry
 
@@ -147,11 +148,13 @@ def _with_proven_advice(entry: _Entry) -> Report:
     return dataclasses.replace(entry.report, leaves=tuple(leaves))
 
 
-def _caller() -> str | None:
-    """The line of the user's code that makes the current call."""
+def _caller(jaxpr: Jaxpr) -> str | None:
+    """The user's line that makes this call. In a step's own thread, that of the function."""
     frames = traceback.walk_stack(sys._getframe())
     stack = [(frame.f_code.co_filename, line) for frame, line in frames]
-    return source_of([stack], through_steps=True).line
+    info = compat.open_jaxpr(jaxpr).debug_info
+    defined = [(info.func_filename, info.func_lineno or 0)] if info.func_filename else []
+    return source_of([stack, defined], through_steps=True).line
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from stateops._core import compat
 from stateops._core.interception import Params, is_accounted_for, unobserved
 from stateops._core.tracing import is_eager
 from stateops._core.watching import Watcher, watching
+from stateops._explain.sources import is_in_stateops
 from stateops._rewrite.primitive import has_large_values
 
 
@@ -66,6 +67,9 @@ def _jit_started(frame: FrameType) -> None:
     if is_accounted_for():
         return
     params = dict(frame.f_locals)
+    file = compat.open_jaxpr(params["jaxpr"]).debug_info.func_filename or ""
+    if is_in_stateops(file):  # a helper, such as the one by which a step copies a shared leaf
+        return
     if not has_large_values(params["jaxpr"]):
         return
     here = threading.current_thread()

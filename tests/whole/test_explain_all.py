@@ -192,6 +192,13 @@ def test_a_step_and_a_store_keep_their_paths():
     assert found.programs[0].calls == 3 and store.state["rows"].sum() == 3 * 128
 
 
+def test_the_copy_that_a_step_makes_of_a_shared_leaf_is_not_left_out():
+    step, x = so.jit(lambda state: ([x + 1 for x in state], None)), rows()
+    with so.explain_all() as found:
+        step([x, x])
+    assert found.ok and found.programs[-1].source.startswith(__file__), found
+
+
 @needs_nnx
 @pytest.mark.parametrize("donated", [(), 0])
 def test_an_nnx_step_is_judged_with_its_donation(donated):
