@@ -101,7 +101,7 @@ def test_the_magics_run_a_cell_as_it_runs_without_them():
         assert execute("found.ok, total")[1] == ["(False, 128.0)"]
         cured = "%%in_place\nwith so.explain_all() as found: total = run()\nfound.ok, total"
         assert execute(cured) == ("ok", ["(True, 128.0)"], [])
-        assert execute("%%explain --min-bytes 1000000 found\nrun();")[1][0].startswith("No waste")
+        assert execute("%%explain --min-bytes 1000000 found\nrun();")[1][0].startswith("No program")
 
         wait = "print('waiting', flush=True); time.sleep(60)"
         for end, error in (("1 / 0", "ZeroDivisionError"), (wait, "KeyboardInterrupt")):

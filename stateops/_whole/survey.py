@@ -114,8 +114,10 @@ def _headline(survey: Survey) -> str:
     judged = _count(len(survey.programs), "program")
     if failing:
         text = f"FAILS for {len(failing):,} of {judged}, {_wasted(failing)} wasted in all"
-    else:
+    elif survey.programs:
         text = f"No waste in {judged}"
+    else:
+        text = "No program with a large array was seen"
     if survey.left_out:
         text += f", but {len(survey.left_out):,} couldn't be judged"
     return text + (f" (and {_count(survey.small, 'small one')})." if survey.small else ".")
