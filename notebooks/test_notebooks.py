@@ -70,8 +70,8 @@ def test_the_stop_button_leaves_a_store_whole():
 MASKED = """
 %load_ext stateops
 import jax, jax.numpy as jnp, stateops as so, time
-mask = jax.jit(lambda x: jnp.where(jnp.arange(256)[:, None] == x[0, 0], 1.0, x), donate_argnums=0)
-def run(): return float(mask(jnp.zeros((256, 128))).sum())
+mask = jax.jit(lambda x, i: jnp.where(jnp.arange(256)[:, None] == i, 1.0, x), donate_argnums=0)
+def run(): return float(mask(jnp.zeros((256, 128)), 3).sum())
 """
 
 
