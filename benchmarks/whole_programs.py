@@ -63,14 +63,14 @@ def overhead() -> Iterator[Row]:
             yield Row(label, more, at_most=100, detail=show(times))
 
 
-def gain(name: str) -> Row:
+def gain(name: str, rounds: int) -> Row:
     """The time that `in_place_all` saves, as a share of what `in_place` saves."""
     plain, placed = DRIVERS[name](unchanged), DRIVERS[name](so.in_place)
     runs = {"plain": plain, "in_place": placed, "in_place_all": so.in_place_all()(plain)}
     if (apart := difference(runs["in_place_all"](), plain())) > TOLERANCE:
         raise AssertionError(f"{name} gives other results under in_place_all, by {apart:.0e}")
     waited = {key: lambda run=run: jax.block_until_ready(run()) for key, run in runs.items()}
-    times = race(waited, rounds=15)
+    times = race(waited, rounds)
     share = (times["plain"] - times["in_place_all"]) / (times["plain"] - times["in_place"])
     detail = f"{show(times)}; results differ by {apart:.0e}"
     return Row(f"{name}: share of in_place's gain", share, at_least=0.9, detail=detail)
@@ -79,11 +79,13 @@ def gain(name: str) -> Row:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("programs", nargs="*", default=["numpyro", "mctx", "keras-hub"])
-    names = parser.parse_args().programs
+    parser.add_argument("--rounds", type=int, default=15, help="slow programs run in every fifth")
+    options = parser.parse_args()
+    names = options.programs
     if unknown := set(names) - set(DRIVERS):
         parser.error(f"no program is called {', '.join(unknown)}; choose from {', '.join(DRIVERS)}")
     for name in names:
-        print(gain(name).line(40), flush=True)
+        print(gain(name, options.rounds).line(40), flush=True)
 
 
 if __name__ == "__main__":

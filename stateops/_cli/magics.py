@@ -42,7 +42,8 @@ class StateopsMagics(Magics):
         _stop_on_error(result)
 
     def _run(self, cell: str) -> ExecutionResult:
-        return self.shell.run_cell(f"\n{cell}")  # so that lines keep their numbers
+        is_silent = cell.rstrip().endswith(";")
+        return self.shell.run_cell(f"\n{cell}", silent=is_silent)  # lines keep their numbers
 
 
 def _explain_options(line: str) -> argparse.Namespace:
