@@ -1,6 +1,7 @@
 """Blocks of one size in a buffer: what every kind of write, and of indexed read, comes down to."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -22,6 +23,11 @@ def clamp(index: Array, limit: int) -> tuple[Array, Array]:
     return lax.convert_element_type(clamped, np.int32), lax.eq(clamped, index)
 
 
+def all_of(count: int, conditions: Sequence[Array]) -> Array:
+    """For each of `count` windows, whether all the `conditions` hold."""
+    return functools.reduce(lax.bitwise_and, conditions) if conditions else lax.full([count], True)
+
+
 def indexed_axes(shape: Shape, sizes: Shape) -> list[int]:
     """The axes that a window of `sizes` doesn't span, or else the first."""
     return [axis for axis, n in enumerate(shape) if sizes[axis] < n] or [0]
@@ -30,11 +36,11 @@ def indexed_axes(shape: Shape, sizes: Shape) -> list[int]:
 def starts_in(
     index: Array, axes: Sequence[int], batch_axes: Sequence[int], index_batch_axes: Sequence[int]
 ) -> dict[int, Array]:
-    """For each axis of the buffer, the starts that the `index` of a gather or scatter gives."""
-    starts = {
-        axis: lax.index_in_dim(index, column, index.ndim - 1, keepdims=False)
-        for column, axis in enumerate(axes)
-    }
+    """For each axis of the buffer, the starts in a gather's or a scatter's `index`, in any shape."""
+    starts = dict.fromkeys(axes, index)
+    if len(axes) > 1:
+        for column, axis in enumerate(axes):
+            starts[axis] = lax.slice_in_dim(index, column, column + 1, axis=index.ndim - 1)
     for axis, index_axis in zip(batch_axes, index_batch_axes, strict=True):
         starts[axis] = lax.broadcasted_iota(np.int32, index.shape[:-1], index_axis)
     return starts

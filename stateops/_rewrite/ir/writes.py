@@ -18,6 +18,7 @@ from stateops._rewrite.ir.thresholds import is_minor
 from stateops._rewrite.ir.windows import (
     MODES,
     Windows,
+    all_of,
     clamp,
     indexed_axes,
     reshaped_sizes,
@@ -136,14 +137,14 @@ class Write(abc.ABC):
 
     def _windows(self, given: dict[int, Array], clamps: bool) -> Windows:
         """The windows at the `given` starts. One out of bounds is moved, or else dropped."""
-        shape, starts, kept = self.buffer.shape, {}, lax.full((self.count,), True)
+        shape, starts, needed = self.buffer.shape, {}, []
         for axis, start in given.items():
             limit = shape[axis] - self.sizes[axis]
             if limit or not clamps:
                 starts[axis], inside = clamp(lax.reshape(start, [self.count]), limit)
                 if not clamps:
-                    kept = lax.bitwise_and(kept, inside)
-        return Windows(shape, self.sizes, starts, kept)
+                    needed.append(inside)
+        return Windows(shape, self.sizes, starts, all_of(self.count, needed))
 
 
 class SliceWrite(Write):
