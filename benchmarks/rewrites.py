@@ -31,11 +31,16 @@ def runner(step: Step, state: Any, *args: Any) -> Threaded:
     return Threaded(lambda x: compiled(x[0], *args), (jax.tree.map(jnp.copy, state), None))
 
 
+def _assert_close(x: Array, y: Array) -> None:
+    """Equal but for the order of sums and the fusing of a multiply with an add."""
+    np.testing.assert_allclose(x, y, rtol=1e-5, atol=1e-5)
+
+
 def _versus(step: Step, state: Any, *args: Any) -> dict[str, float]:
     """The times of `step` as it is and in place, once their results have been compared."""
     runs = {"as it is": step, "in place": so.in_place(step)}
     runs = {name: runner(fun, state, *args) for name, fun in runs.items()}
-    jax.tree.map(np.testing.assert_array_equal, *(run() for run in runs.values()))
+    jax.tree.map(_assert_close, *(run() for run in runs.values()))
     return race(runs, rounds=15)
 
 

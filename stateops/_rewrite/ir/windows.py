@@ -36,7 +36,7 @@ def indexed_axes(shape: Shape, sizes: Shape) -> list[int]:
 def starts_in(
     index: Array, axes: Sequence[int], batch_axes: Sequence[int], index_batch_axes: Sequence[int]
 ) -> dict[int, Array]:
-    """For each axis of the buffer, the starts in a gather's or a scatter's `index`, in any shape."""
+    """By axis of the buffer, the starts that a gather or a scatter has, in any shape."""
     starts = dict.fromkeys(axes, index)
     if len(axes) > 1:
         for column, axis in enumerate(axes):
