@@ -58,14 +58,14 @@ def test_a_rule_that_never_stops_is_stopped():
 
 def test_the_verifier_finds_a_broken_graph():
     def careless(result, context):
-        return Rewrite(result, lambda: result.node.insert(0, result.node.operands[1]))
+        return Rewrite(result, lambda: setattr(result.node, "position", -(2**99)))
 
     def forgetful(result, context):
         return Rewrite(result, result.node.operands[1].users.clear)
 
     jaxpr = jax.make_jaxpr(masked)(table(), 3)
-    for match, error in ((careless, "TypeError"), (forgetful, MalformedGraph.__name__)):
-        with pytest.warns(RuntimeWarning, match=error):
+    for match, fault in ((careless, "runs too early"), (forgetful, "has the wrong users")):
+        with pytest.warns(RuntimeWarning, match=f"{MalformedGraph.__name__}.*{fault}"):
             driver.rewrite(jaxpr, Target("cpu"), only(match), verify)
 
 
