@@ -130,8 +130,11 @@ def test_the_gpu_kernel_has_no_race_and_no_bad_address(call, capfd):
 
 @pytest.mark.parametrize("call", [x for x in DECODING if "mask" not in x.options], ids=str)
 @pytest.mark.sweep(1)
-def test_the_automatic_choice_on_a_gpu(call):
-    call.check(directly(lambda case, x: xla.reference(case.options, x, products.fused)))
+def test_the_products_that_a_gpu_uses(call):
+    def attend(case, x):
+        return xla.reference(case.options, x, products.fused).astype(x.q.dtype)
+
+    call.check(directly(attend))
 
 
 PROMPTS = Call(dtype="bfloat16", n=(40, 3, 0, 20), group=2)
