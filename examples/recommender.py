@@ -86,7 +86,7 @@ def invent(rows: int, count: int = 400_000, tastes: int = 50) -> Interactions:
 
 
 def read(path: Path, user: str, item: str) -> Interactions:
-    """The pairs in a CSV file. An id may be any text."""
+    """The pairs in a CSV file. Ids are any text, and are compared exactly."""
     try:
         table = pd.read_csv(path, dtype=str, na_filter=False, skipinitialspace=True, header=None)
     except (OSError, ValueError) as error:
@@ -99,7 +99,7 @@ def read(path: Path, user: str, item: str) -> Interactions:
         if header.count(name) != 1:
             sys.exit(
                 f"{path} needs one column named {name!r}, but its first row is {header}. Separate "
-                "the columns with commas, and name the two with --user and --item."
+                "the columns with commas, name them in that row, and pick with --user and --item."
             )
     table = table.iloc[1:][[header.index(user), header.index(item)]]
     table = table[(table != "").any(axis=1)]

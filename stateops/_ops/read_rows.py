@@ -20,6 +20,7 @@ from jax.typing import ArrayLike
 from stateops._core import compat
 from stateops._core.tracing import mesh_of
 from stateops._core.unchecked import unchecked_indices
+from stateops._dispatch.target import target_of
 from stateops._ops.rows import copy_rows, on_numbers, row_sharding, zero_rows
 from stateops._xla.ordering import finished
 
@@ -77,7 +78,9 @@ def _gather(x: Array, *coordinates: Array) -> Array:
 @unchecked_indices
 def _scatter_add(total: Array, rows: Array, *coordinates: Array) -> Array:
     # Or XLA may recompute `rows` inside the write, from an older version of `total`, and copy that.
-    return jnp.asarray(total).at[coordinates].add(finished(rows), mode="drop")
+    platform = target_of(rows).platform
+    rows = finished(rows, None if platform == "cpu" else platform)  # a CPU may export for any
+    return jnp.asarray(total).at[coordinates].add(rows, mode="drop")
 
 
 def _gathered_type(x: ShapedArray, *coordinates: ShapedArray) -> ShapedArray:

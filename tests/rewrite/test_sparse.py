@@ -40,7 +40,8 @@ def training(tx, loss=lookup, gradient=jax.grad):
 def assert_sparse(step, state, batches=(IDS, IDS[::-1] * 2), tolerance=1e-5):
     ours = compiled(so.in_place(step), state, batches[0], donate=0)
     # A branch that is seldom taken fills the table with NaN, as the dense step would.
-    found = passes(ours, ROWS * WIDTH // 2)
+    # A conversion that needs no temporary is fused into a lookup.
+    found = [x for x in passes(ours, ROWS * WIDTH // 2) if x.op != "convert"]
     assert not [x for x in found if not (x.in_branch and x.op in ("select", "broadcast"))]
     assert temporaries(ours) < ROWS * WIDTH
     plain, copy = jax.jit(step), jax.tree.map(jnp.copy, state)

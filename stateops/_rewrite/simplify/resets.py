@@ -63,6 +63,8 @@ def reset_blocks(result: Value, context: Context) -> Rewrite | None:
         written = x
         for write in writes:
             windows, updates = write.load()
+            # A window within one block is written or dropped, with no read of the old rows.
+            windows, updates = windows.split(sorted(varies(which)), updates)
             written = windows.write(written, updates, like=write.node)
         if not writes:
             return x

@@ -113,7 +113,7 @@ class _Plan:
             return windows.add(x, -rows.of(term) if value.made_by == "sub" else rows.of(term))
         new = rows.of(value)
         if self._target.host_runs_control_flow:
-            x, new = finished((x, new))
+            x, new = finished((x, new), self._target.platform)
             is_uniform = all(poison.is_uniform for poison in background.poisons)
             if is_uniform and not self._target.partitioned:
                 x = _filled_with_nan(x, background.poisoned().reshape(()))
