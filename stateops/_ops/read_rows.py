@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
@@ -57,7 +57,8 @@ def _read(axes: int, x: Array, index: Array, segments: tuple[Array, ...]) -> Arr
 def _read_jvp(
     axes: int, primals: tuple[Array, Array, tuple[Array, ...]], tangents: Sequence[Array]
 ) -> tuple[Array, Array]:
-    rows = _read(axes, *primals)
+    # Or XLA may read the rows again, to save them for the backward pass, after a later write.
+    rows = lax.optimization_barrier(_read(axes, *primals))
     if tangents[0].dtype == jax.dtypes.float0:
         return rows, np.zeros(rows.shape, jax.dtypes.float0)  # type: ignore[return-value]
     tangent, index = jnp.asarray(tangents[0]), primals[1]

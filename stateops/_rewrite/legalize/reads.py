@@ -10,12 +10,13 @@ import functools
 import numpy as np
 from jax import Array, lax
 
+from stateops._rewrite.ir.axes import SCATTERS
 from stateops._rewrite.ir.from_jaxpr import emit, emit_all
 from stateops._rewrite.ir.graph import LOOPS, Graph, Missed, Node, Value
 from stateops._rewrite.ir.thresholds import is_large
 from stateops._rewrite.ir.values import reshaped_from, views
 from stateops._rewrite.ir.versions import is_buffer, is_returned
-from stateops._rewrite.ir.writes import BUFFER_POSITIONS, WRITES
+from stateops._rewrite.ir.writes import BUFFER_POSITIONS, WRITES, Write
 from stateops._rewrite.rule import ANY_VALUE, Context, Rewrite, Stage, rule
 from stateops._xla import versions
 from stateops._xla.ordering import after, finished
@@ -23,6 +24,7 @@ from stateops._xla.ordering import after, finished
 # XLA computes these once. It may repeat any other operation inside each of its users.
 _COMPUTED_ONCE = ("dot_general", "conv_", "reduce", "argm", "sort", "top_k", "cum", "ragged_")
 _FEW_ROWS = 8  # a read this many times smaller than its buffer may as well be stored
+_XLA_WRITES = {*SCATTERS, "dynamic_update_slice"}  # to XLA, a ragged copy is a loop
 _MOST_FUSED = 128  # a read that may be repeated in more nodes than this is fenced without looking
 
 
@@ -58,7 +60,7 @@ def order_reads(buffer: Value, context: Context) -> Rewrite | None:
     has_barriers = versions.CPU_KEEPS_BARRIERS or not on_cpu
     reads = _reads(shapes, writer)
     needed = [x for x in reads if order.may_follow(x, writer)]
-    if on_cpu and versions.CPU_ORDERS_READS and writer.name in WRITES:
+    if on_cpu and versions.CPU_ORDERS_READS and writer.name in _XLA_WRITES:
         # XLA orders them itself, unless it fuses one with something that follows the write.
         needed = needed if any(_may_fuse_after(x, writer) for x in needed) else []
     # XLA copes with a plain read beside a write, but often doesn't with those that rules add.
@@ -126,7 +128,10 @@ def _may_fuse_after(read: Value, writer: Node) -> bool:
 
 def _is_fused(node: Node) -> bool:
     """Whether XLA may compute `node` inside each of its users."""
-    if node.name == "output" or node.name in WRITES or node.bodies or node.has_effects:
+    if node.name in _XLA_WRITES:  # one window of a small array is just a select to XLA
+        write = Write.of(node.results[0])
+        return write is not None and write.count == 1 and not is_large(write.result)
+    if node.name == "output" or node.bodies or node.has_effects:
         return False
     return not node.name.startswith(_COMPUTED_ONCE)
 
