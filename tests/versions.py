@@ -11,6 +11,7 @@ TABLE = {
     "Mosaic GPU has an interpreter": ((0, 11, 2), None),
     "Mosaic GPU knows Ampere": ((0, 11, 2), None),
     "a CPU compiles a loop of wide slices into one kernel": ((0, 12, 0), None),
+    "float pins an array's buffer": ((0, 11, 0), (0, 12, 0)),
     "a CPU keeps an optimization barrier": ((0, 11, 2), None),
     "a CPU runs programs on float8_e5m3fnu": ((0, 12, 2), None),
     "a CPU copies a buffer to read a row before a write": (None, (0, 12, 2)),

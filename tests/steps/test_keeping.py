@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from helpers import mesh_of, pointers
 from jax.experimental import io_callback
-from versions import needs_nnx, nnx
+from versions import holds, needs_nnx, nnx
 
 import stateops as so
 from stateops._steps import interrupts
@@ -41,6 +41,11 @@ def new_state():
 def step(state, by=1.0):
     key = jax.random.fold_in(state["key"], 1)
     return {"key": key, "n": state["n"] + 1, "w": state["w"] + by}, state["n"]
+
+
+def look_at(x):
+    """Reads a number. jax 0.11.2 itself won't donate an array that `float` has seen."""
+    return float(x + 0) if holds("float pins an array's buffer") else float(x)
 
 
 def addresses(tree):
@@ -76,7 +81,7 @@ def test_looking_at_a_store_costs_no_copy(no_collector):
     store = so.Store(new_state())
     where = addresses(store.state)
     for by in (1.0, 1.0, jnp.ones(1), 1.0):
-        repr(store), float(store.state["n"]), store.evaluate(lambda s: s["n"]), store.snapshot()
+        repr(store), look_at(store.state["n"]), store.evaluate(lambda s: s["n"]), store.snapshot()
         so.explain(step, store.state)
         store.run(step, by)
     assert addresses(store.state) == where
@@ -102,7 +107,7 @@ def test_what_is_kept_of_modules_stays_valid_and_looking_costs_no_copy(extra, no
     model, run = model_with(extra), as_step(advance)
     where = addresses(model)
     for by in (1.0, 1.0, jnp.ones(1)):
-        float(model.n[...]), nnx.state(model)
+        look_at(model.n[...]), nnx.state(model)
         run(model, by)
     assert addresses(model) == where
     raw = lambda model: {name: x.get_raw_value() for name, x in nnx.to_flat_state(nnx.state(model))}  # noqa: E731

@@ -63,6 +63,15 @@ def ours(built):
     return so.jit(built.fun, state_argnums=built.state_argnums, static_argnums=built.static_argnums)
 
 
+def large_arrays(built, args):
+    leaves = jax.tree.leaves([args[i] for i in built.state_argnums])
+    return [x for x in leaves if isinstance(x, jax.Array) and x.size > 1024]
+
+
+def addresses(built, args):
+    return {x.unsafe_buffer_pointer() for x in large_arrays(built, args)}
+
+
 def test_it_runs_as_a_step_with_the_same_results(case):
     built = case.build(1)
     if any(isinstance(built.args[i], jax.Ref) for i in built.state_argnums):
@@ -75,11 +84,14 @@ def test_it_runs_as_a_step_with_the_same_results(case):
     for step in (built.step, ours(built)):
         args = case.build(1).args if is_nnx else jax.tree.map(copy, built.args)
         for _ in range(2):
-            donated = jax.tree.leaves([args[i] for i in built.state_argnums])
+            # An NNX step would copy an array that we held, so note only where those are.
+            donated = [] if is_nnx else large_arrays(built, args)
+            before = addresses(built, args) if is_nnx else None
             result = step(*args)
             args = built.advance(args, result)
         found.append(arrays((result, [args[i] for i in built.state_argnums])))
-    assert all(x.is_deleted() for x in donated if isinstance(x, jax.Array) and x.size > 1024)
+    assert all(x.is_deleted() for x in donated)
+    assert not is_nnx or before == addresses(built, args)
     for expected, actual in zip(*found, strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
 

@@ -138,8 +138,9 @@ def run_unchecked(module, n, read, at, inner=(8, 128)):
     table = Segments(*(np.array(x, np.int32) for x in (n, read, at)))
     write = jax.default_device(jax.devices("cpu")[0])(strict(module))
     # A failure spoils the later effects of its thread, so it gets one of its own.
-    with ThreadPoolExecutor() as threads:
-        threads.submit(write, source, destination, table).result().block_until_ready()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(write, source, destination, table).result().block_until_ready()
+        thread.submit(jax.effects_barrier).result()
 
 
 @pytest.mark.parametrize(
