@@ -7,6 +7,7 @@ from sweep import check, sweep, watched
 from stateops._rewrite.driver import all_stages
 
 RULES = [rule for stage in all_stages() for rule in stage]
+RARE = 10145, 10357, 12545  # they reach rules that fit only one program in several hundred
 
 
 def test_a_few_through_xla():
@@ -21,6 +22,7 @@ def test_more_in_numpy():
 def test_every_rule_and_every_pair_of_forms_is_reached():
     made = sweep(range(200, 260), compiled=True)
     made += sweep(range(1000, 1000 + 4 * len(generator.PAIRS)), compiled=False)
+    made += sweep(RARE, compiled=True)
     assert {rule.name for rule in RULES} <= set(made)
 
 
