@@ -134,7 +134,8 @@ def test_a_cache_that_is_shared_filled_and_emptied_raises_no_alarm(create, optio
     args = create(3, 8, 1, WIDTH, **options), normal(7, 1, WIDTH), np.int32([3, 0, 3])
     checked = assert_no_alarm(life, *args)
     jax.tree.map(np.testing.assert_array_equal, checked, jax.jit(life)(*args))
-    assert_no_alarm(gradient(life), *args)
+    if "storage" not in options:  # quantised rows have no gradient
+        assert_no_alarm(gradient(life), *args)
 
 
 @pytest.mark.slow

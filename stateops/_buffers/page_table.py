@@ -139,7 +139,7 @@ class PageTable(NamedTuple):
     def _pages_for(self, held: Held) -> Array:
         """The number of pages, forgotten ones included."""
         whole, within = split(held.stop, self.size)
-        return whole + (within > 0)
+        return whole + (within > 0).astype(np.int32)
 
     def _entry(self, held: Held, page: Array) -> Array:
         return page if held.first is None else page % self.table.shape[2]

@@ -23,6 +23,7 @@ from stateops._core.indices import MAX_INDEX
 from stateops._core.placement import Placement, place, replicated
 from stateops._core.segments import end_to_end
 from stateops._core.tracing import broadcasting, mesh_of, vary_like
+from stateops._core.unchecked import unchecked_indices
 from stateops._ops.attention.case import Operands, Options
 from stateops._ops.attention.primitive import attention
 
@@ -260,6 +261,7 @@ def attend(
     return sharded(out, cache, *spec_of(q)) if any(spec_of(q)) else out
 
 
+@unchecked_indices
 def _chosen(cache: Rows, slots: Array) -> Array:
     """Indices or booleans as a boolean for each slot."""
     if slots.dtype != bool:

@@ -10,8 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
-from stateops._core import bits
+from stateops._core import bits, compat
 from stateops._core.tracing import broadcasting, mesh_of, vary_like
 from stateops._dispatch.target import target_of
 from stateops._ops.copy_within import copy_within, in_chunks
@@ -59,8 +61,16 @@ def erase(x: Array, n: Array, starts: Array) -> Array:
         done, flat = carry
         return done + size, erase_some(flat.reshape(x.shape), done).ravel()
 
-    longest, start = n.max(), (jnp.int32(0), vary_like(x.ravel(), n, starts))
+    longest, start = _longest_p.bind(n.max()), (jnp.int32(0), vary_like(x.ravel(), n, starts))
     return lax.while_loop(lambda carry: carry[0] < longest, advance, start)[1].reshape(x.shape)
+
+
+# Under `vmap` it gives the largest of the batch, since `checkify` refuses a loop of batched length.
+_longest_p = Primitive("stateops_longest")
+_longest_p.def_impl(lambda n: n)
+_longest_p.def_abstract_eval(lambda n: n)
+mlir.register_lowering(_longest_p, lambda ctx, n: [n])
+compat.def_batching(_longest_p, lambda xs, _: (_longest_p.bind(xs[0].max(initial=0)), None))
 
 
 @erase.defjvp

@@ -1,5 +1,6 @@
 """The ways in which `at` combines new values with old ones, where an index may repeat."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -44,22 +45,25 @@ def _in_turn(x: Array, index: Array, new: Array) -> Array:
 
 @_in_turn.defjvp
 def _in_turn_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    return _in_turn(*primals), jax.jvp(_by_runs, primals, tangents)[1]
+    return _in_turn(*primals), jax.jvp(
+        functools.partial(_by_runs, jnp.multiply), primals, tangents
+    )[1]
 
 
-def _by_runs(x: Array, index: Array, new: Array) -> Array:
-    """As `_in_turn`, whose repeats JAX can't differentiate, by the products of sorted runs."""
+def _by_runs(pair: Callable[[Array, Array], Array], x: Array, index: Array, new: Array) -> Array:
+    """Combines sorted runs, as JAX's scatters differentiate badly where an index repeats."""
+    index = jnp.asarray(index)
     order = jnp.argsort(index)
     keys = jnp.expand_dims(index[order], range(1, new.ndim))
 
     def extend(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-        return b[0], jnp.where(a[0] == b[0], a[1], jnp.ones_like(a[1])) * b[1]
+        return b[0], jnp.where(a[0] == b[0], pair(a[1], b[1]), b[1])
 
-    _, products = lax.associative_scan(extend, (keys, new[order]))
-    return x * products[jnp.argsort(order)]
+    _, totals = lax.associative_scan(extend, (keys, new[order]))
+    return pair(x, totals[jnp.argsort(order)])
 
 
 ADD = Combine("added to", jnp.add, _add_at)
 MULTIPLY = Combine("multiplied", jnp.multiply, _multiply_at)
-MIN = Combine("compared", jnp.minimum, unchecked_indices(lambda x, i, new: x.at[i].min(new)))
-MAX = Combine("compared", jnp.maximum, unchecked_indices(lambda x, i, new: x.at[i].max(new)))
+MIN = Combine("compared", jnp.minimum, unchecked_indices(functools.partial(_by_runs, jnp.minimum)))
+MAX = Combine("compared", jnp.maximum, unchecked_indices(functools.partial(_by_runs, jnp.maximum)))
