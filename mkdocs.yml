@@ -13,27 +13,27 @@ nav:
   - Home: index.md
   - Getting started:
       - Tutorial: tutorial.md
-      - When to use stateops: choosing.md
+      - When to use stateops: reference/limits.md
   - Guides:
-      - Finding hidden copies: explain.md
-      - Removing hidden copies: rewrite.md
-      - Whole programs: whole-programs.md
-      - Embedding tables: embeddings.md
-      - Gradients through loops: loop-gradients.md
-      - Steps: steps.md
-      - Operators: operators.md
-      - Buffers: buffers.md
-      - Flax: flax.md
-      - Sharding: sharding.md
-      - Checkpoints: checkpoints.md
-      - Export: export.md
-      - Display: display.md
+      - Finding hidden copies: reference/explain.md
+      - Removing hidden copies: reference/in-place.md
+      - Whole programs: reference/whole-programs.md
+      - Embedding tables: how-to/train-embedding-tables.md
+      - Gradients through loops: how-to/differentiate-long-loops.md
+      - Steps: reference/steps.md
+      - Operators: reference/operators.md
+      - Buffers: reference/buffers.md
+      - Flax: reference/flax.md
+      - Sharding: reference/sharding.md
+      - Checkpoints: how-to/save-and-resume.md
+      - Export: how-to/export-a-step.md
+      - Display: reference/display.md
   - Reference:
-      - API reference: api.md
-      - Implementations: implementations.md
-      - Upstream operators: upstream.md
+      - API reference: reference/api.md
+      - Implementations: reference/implementations.md
+      - Upstream operators: reference/upstream-operators.md
       - Benchmarks: benchmarks.md
-      - Architecture: architecture.md
+      - Architecture: reference/architecture.md
 
 # With --strict, each of these fails the build.
 validation:

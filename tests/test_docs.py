@@ -18,7 +18,7 @@ from versions import needs_nnx, nnx
 import stateops
 import stateops.linen
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import tensorstore
 import stateops as so
 
 # The function that the manual gives its readers.
-_page = (Path(__file__).parents[2] / "docs/checkpoints.md").read_text()
+_page = (Path(__file__).parents[2] / "docs/how-to/save-and-resume.md").read_text()
 exec(re.search(r"```python\n(.*?)```", _page, re.DOTALL)[1], _scope := {})
 restore = _scope["restore"]
 

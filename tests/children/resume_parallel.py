@@ -19,7 +19,7 @@ try:
 except ImportError:
     nnx = None
 
-_page = (Path(__file__).parents[2] / "docs/checkpoints.md").read_text()
+_page = (Path(__file__).parents[2] / "docs/how-to/save-and-resume.md").read_text()
 _restore, _train = re.findall(r"```python\n(.*?)```", _page, re.DOTALL)[:2]
 exec(_restore + _train, _manual := {})
 

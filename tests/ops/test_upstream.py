@@ -1,4 +1,4 @@
-"""What docs/upstream.md says each operator shares with its model, on numbers worked by hand."""
+"""What reference/upstream-operators.md says each operator shares with its model, on small cases."""
 
 import jax
 import jax.numpy as jnp
