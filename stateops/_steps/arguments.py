@@ -1,24 +1,27 @@
 """Which arguments of a step are its state, and the options of `jax.jit` that follow from that."""
 
+import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from stateops._core.indices import static_int
 from stateops._core.types import PyTree
 
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
+Args = tuple[PyTree, ...]
+Kwargs = dict[str, PyTree]
+StepFunction = Callable[..., PyTree]
+JitOptions = dict[str, Any]  # the keywords of `jax.jit`, which differ between its versions
 
 OMITTED = object()  # stands for a static argument
 
 
-def name_of(fun: Callable[..., Any]) -> str:
+def name_of(fun: Callable[..., object]) -> str:
     """What messages call a step function, which may be a partial or an object."""
     return getattr(getattr(fun, "func", fun), "__name__", type(fun).__name__)
 
 
-def positional_names(fun: Callable[..., Any]) -> list[str]:
+def positional_names(fun: Callable[..., object]) -> list[str]:
     """The names of the parameters of `fun` that can be given by position."""
     parameters = inspect.signature(fun).parameters.values()
     return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
@@ -38,9 +41,8 @@ def by_name(args: Args, kwargs: Kwargs) -> dict[str, PyTree]:
 
 def read_positions(value: int | Sequence[int], name: str) -> tuple[int, ...]:
     """The option `name`, which is one position or several different ones."""
-    positions = tuple(
-        static_int(i, name) for i in (value if isinstance(value, Sequence) else [value])
-    )
+    items = value if isinstance(value, Sequence) else [value]
+    positions = tuple(static_int(i, name) for i in items)
     if not positions or len(set(positions)) < len(positions):
         raise ValueError(f"{name} must be one position or several different ones; got {value!r}.")
     return positions
@@ -56,29 +58,30 @@ class Arguments:
         donated: The options of `jax.jit` that donate them, beside what the user donates.
     """
 
-    def __init__(
-        self, fun: Callable[..., Any], state: Sequence[int], options: Mapping[str, Any]
-    ) -> None:
-        def positions(kind: str) -> tuple[set[int], set[str]]:
-            numbers, names = (
-                set(_listed(options.get(kind + x))) for x in ("_argnums", "_argnames")
-            )
-            pairs = [(i, x) for i, x in enumerate(parameters) if i in numbers or x in names]
-            return numbers | {i for i, _ in pairs}, names | {x for _, x in pairs}
+    def __init__(self, fun: StepFunction, state: Sequence[int], options: JitOptions) -> None:
+        self._step = name_of(fun)
+        self._parameters = positional_names(fun)
+        self.state = tuple(state)
+        self._count = max(state) + 1  # of the positional arguments up to the last state
+        if len(state) > 1:
+            self.names = [argument_name(self._parameters, i) for i in state]
+        else:
+            self.names = ["state"]
 
-        self._fun, self._parameters = name_of(fun), positional_names(fun)
-        parameters = self._parameters
-        self.state, self._count = tuple(state), max(state) + 1
-        self.names = [argument_name(parameters, i) for i in state] if len(state) > 1 else ["state"]
-        self.static, self._static_names = positions("static")
+        static = _select(self._parameters, options, "static_argnums", "static_argnames")
+        self.static = static.positions
+        self._static_names = static.names
         if self.static & set(state):
             raise ValueError("The state can't be static. Pass what is static as another argument.")
-        self.donated: dict[str, Any] = {"donate_argnums": sorted({*state, *positions("donate")[0]})}
-        if names := _listed(options.get("donate_argnames")):
-            self.donated["donate_argnames"] = names
+
+        donated = _select(self._parameters, options, "donate_argnums", "donate_argnames")
+        self.donated: JitOptions = {"donate_argnums": sorted({*state, *donated.positions})}
+        donated_names = _listed(options.get("donate_argnames"))
+        if donated_names:
+            self.donated["donate_argnames"] = donated_names
 
     @property
-    def static_options(self) -> dict[str, Any]:
+    def static_options(self) -> JitOptions:
         """The options of `jax.jit` that give the static arguments."""
         return {
             "static_argnums": sorted(self.static),
@@ -93,7 +96,7 @@ class Arguments:
             missing = self._parameters[len(args) : self._count]
             if len(args) + len(missing) < self._count or not kwargs.keys() >= set(missing):
                 raise TypeError(
-                    f"Step {self._fun} takes its state as argument {self._count - 1}, counting "
+                    f"Step {self._step} takes its state as argument {self._count - 1}, counting "
                     f"from 0, but got {len(args)} positional arguments."
                 )
             kwargs = dict(kwargs)
@@ -132,12 +135,12 @@ class Arguments:
                 padded.insert(i, OMITTED)
         return tuple(padded)
 
-    def split_in_shardings(self, shardings: Any) -> tuple[list[Any], Any]:
+    def split_in_shardings(self, shardings: PyTree) -> tuple[list[PyTree], PyTree]:
         """The `in_shardings` of each state argument, and the option with those left open."""
         if not isinstance(shardings, list | tuple):
             return [shardings] * len(self.state), shardings
         # JAX leaves the static arguments out of this list.
-        places = [i - sum(0 <= static < i for static in self.static) for i in self.state]
+        places = [i - len(self.static.intersection(range(i))) for i in self.state]
         if len(shardings) <= max(places):
             raise ValueError(
                 f"in_shardings has {len(shardings)} items, but the state is at position "
@@ -147,5 +150,30 @@ class Arguments:
         return [shardings[i] for i in places], rest
 
 
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else [value] if isinstance(value, int | str) else list(value)
+@dataclasses.dataclass(frozen=True)
+class _Selection:
+    """Some arguments, each by its position and by its name wherever it has both."""
+
+    positions: set[int]
+    names: set[str]
+
+
+def _select(
+    parameters: Sequence[str], options: JitOptions, by_position: str, by_name: str
+) -> _Selection:
+    """The arguments that either of a pair of options gives."""
+    positions = set(_listed(options.get(by_position)))
+    names = set(_listed(options.get(by_name)))
+    for i, name in enumerate(parameters):
+        if i in positions or name in names:
+            positions.add(i)
+            names.add(name)
+    return _Selection(positions, names)
+
+
+def _listed(option: Any) -> list[Any]:
+    if option is None:
+        return []
+    if isinstance(option, int | str):
+        return [option]
+    return list(option)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 from jax import Array
@@ -12,10 +12,12 @@ from jax.tree_util import PyTreeDef
 from stateops._core.types import PyTree
 from stateops._steps import pairing, structure
 from stateops._steps.account import boxes, writes
-from stateops._steps.arguments import Args, Arguments, Kwargs, by_name, name_of
+from stateops._steps.arguments import Args, Arguments, Kwargs, StepFunction, by_name, name_of
 from stateops._steps.pairing import Place
 from stateops._steps.retraces import Retraces
 from stateops._steps.structure import Recipe
+
+Wrapper = TypeVar("Wrapper", bound=Callable[..., object])
 
 # What a traced step returns: the next value of each leaf of the state, the recipe with any leaves
 # that the state gained, and the result with `None` in place of the state.
@@ -45,12 +47,12 @@ class Outcome:
         )
 
 
-def looks_like(fun: Callable[..., Any]) -> Callable[[Any], Any]:
+def looks_like(fun: StepFunction) -> Callable[[Wrapper], Wrapper]:
     """Gives a wrapper the name and signature of `fun`, from which JAX resolves argument names."""
 
-    def decorate(wrapper: Any) -> Any:
+    def decorate(wrapper: Wrapper) -> Wrapper:
         wrapper.__name__ = wrapper.__qualname__ = name_of(fun)
-        wrapper.__wrapped__ = fun
+        vars(wrapper)["__wrapped__"] = fun
         return wrapper
 
     return decorate
@@ -68,13 +70,16 @@ class Body:
 
     def __init__(
         self,
-        fun: Callable[..., PyTree],
+        fun: StepFunction,
         arguments: Arguments,
         places: tuple[Place, ...] | None,
         evaluates: bool,
     ) -> None:
-        self._fun, self._name, self._arguments = fun, name_of(fun), arguments
-        self._places, self._evaluates = places, evaluates
+        self._fun = fun
+        self._name = name_of(fun)
+        self._arguments = arguments
+        self._places = places
+        self._evaluates = evaluates
         self._retraces = Retraces(self._name)
 
         @looks_like(fun)
@@ -124,32 +129,36 @@ class Body:
         if tied:
             after = boxes.box_ties(after)
         boxed_after = list(map(boxes.box_statics, after, names))
-        kept, added, tree, order = structure.match(name, names, before, after)
+        match = structure.match(name, names, before, after)
         rest = pairing.with_items(result, places, [None] * len(places))
         rest = boxes.box_statics(rest, "result")
         boxed = tied or boxes.has_boxes([rest, before, boxed_after])
-        return kept, (Recipe(places, boxed, tree, order), added), rest
+        recipe = Recipe(places, boxed, match.tree, match.order)
+        return match.kept, (recipe, match.added), rest
 
     def _refuse(self, paths: list[str]) -> None:
-        if paths and self._evaluates:
+        if not paths:
+            return
+        if self._evaluates:
             raise ValueError(
                 f"{self._name} writes to {paths[0]}, and Store.evaluate keeps no write. Make it "
                 "with store.update, or in a step. For a change that only this call needs, such as "
                 "eval(), work on a copy, as from nnx.view or nnx.clone."
             )
-        if paths:
-            raise ValueError(
-                f"Step {self._name} writes to {paths[0]}, which isn't in its state, so the write "
-                "would be lost. Move its module into the state, as in "
-                "stateops.nnx.as_step(fun)((model, rngs), x), or write to an nnx.clone of it."
-            )
+        raise ValueError(
+            f"Step {self._name} writes to {paths[0]}, which isn't in its state, so the write "
+            "would be lost. Move its module into the state, as in "
+            "stateops.nnx.as_step(fun)((model, rngs), x), or write to an nnx.clone of it."
+        )
 
 
 def unflatten(tree: PyTreeDef, flat: Flat) -> Outcome:
     """The outcome of a call whose boxed states had the structure `tree`."""
     leaves, (recipe, added), rest = flat
     if recipe.tree is not None:
-        tree, leaves = recipe.tree, list(map([*leaves, *added].__getitem__, recipe.order))
+        tree = recipe.tree
+        old_and_added = [*leaves, *added]
+        leaves = [old_and_added[i] for i in recipe.order]
     states = tree.unflatten(leaves)
     if recipe.boxed:
         return Outcome(boxes.unbox(states), boxes.unbox_statics(rest), recipe.places)
@@ -157,7 +166,9 @@ def unflatten(tree: PyTreeDef, flat: Flat) -> Outcome:
 
 
 def _unboxed(argument: PyTree, name: str) -> PyTree:
-    return boxes.unbox_statics(argument) if boxes.has_boxes(argument) else argument
+    if boxes.has_boxes(argument):
+        return boxes.unbox_statics(argument)
+    return argument
 
 
 def _item(step: str, result: PyTree, place: Place) -> PyTree:

@@ -31,7 +31,9 @@ def blocking_setting() -> str | None:
         return "jax_debug_nans"
     if debug_infs.value:
         return "jax_debug_infs"
-    return "jax_disable_jit" if config.jax_disable_jit else None
+    if config.jax_disable_jit:
+        return "jax_disable_jit"
+    return None
 
 
 def can_donate() -> bool:
@@ -40,7 +42,8 @@ def can_donate() -> bool:
 
 
 # A call whose state is strongly typed, placed and flattened, and whose arguments are boxed: its
-# program, the leaves of its state, and its other arguments.
+# program, the leaves of its state, and its other arguments. Every call makes one, and a class would
+# take Python to build.
 Prepared = tuple[Program, list[Array], Args, Kwargs]
 
 
@@ -61,7 +64,9 @@ def donate_from_c(
 ) -> Outcome | None:
     """Runs a state that a step returned, unless that would take Python or the guard forbids it."""
     program, leaves, args, kwargs = call
-    run = functools.partial(program.flat_if_cached, **kwargs) if kwargs else program.flat_if_cached
+    run = program.flat_if_cached
+    if kwargs:
+        run = functools.partial(run, **kwargs)
     addresses = _addresses(program, leaves) if program.signature.viewable else None
     results = landing.results if landing else []
     entry.consumer, entry.tree, entry.results = step, program.tree, results
@@ -71,7 +76,8 @@ def donate_from_c(
             results.extend(filter(None, itertools.starmap(run, calls)))
         else:
             calls = itertools.compress(calls, landing.guard)
-            if (extra := landing.extra_references) is not None:
+            extra = landing.extra_references
+            if extra is not None:
                 calls = itertools.compress(calls, _are_private(entry, call, extra))
             returned = filter(None, itertools.starmap(run, calls))
             drain(itertools.chain(map(results.append, returned), landing.then))
@@ -80,7 +86,9 @@ def donate_from_c(
             compat.reset_dispatch(program.flat)
             entry.consumer = _FAILED.format(step)  # which matters only if it did consume it
         raise
-    return _finish(entry, call, results[0], addresses) if results else None
+    if not results:
+        return None
+    return _finish(entry, call, results[0], addresses)
 
 
 def donate_outputs(
@@ -90,7 +98,9 @@ def donate_outputs(
 
     Those need no account, and the outcome leaves the new ones packed.
     """
-    run = functools.partial(program.flat_if_cached, **kwargs) if kwargs else program.flat_if_cached
+    run = program.flat_if_cached
+    if kwargs:
+        run = functools.partial(run, **kwargs)
     results = landing.results
     returned = filter(None, itertools.starmap(run, itertools.compress([args], landing.guard)))
     try:
@@ -101,7 +111,8 @@ def donate_outputs(
         raise
     if not results:
         return None
-    _, (label,), others = result = results[0]
+    result = results[0]
+    _, (label,), others = result
     rest = packed.unpack_rest(result)
     others.clear()  # the owner keeps only the state
     return Outcome((), rest, label.recipe.places)
@@ -111,7 +122,8 @@ def _are_private(entry: ledger.Entry, call: Prepared, extra: int) -> Iterator[bo
     """Yields whether only the owner, the ledger and this call refer to the leaves."""
     program, leaves, _, _ = call
     total = len(leaves) + extra + len(entry.small)
-    if not (keys := program.signature.keys):
+    keys = program.signature.keys
+    if not keys:
         return sparing.have_references(leaves, total)
     # Here `leaves` is one more reference to each. So is the program's own list, and so is a key
     # to its data, which takes its place in that list.
@@ -123,7 +135,9 @@ def donate(step: str, entry: ledger.Entry | list[object], call: Prepared) -> Out
     """Runs any state. `entry` is its entry in the ledger, or else the caller's own leaves."""
     program, leaves, args, kwargs = call
     # A new state may sit in NumPy's memory, and is then copied once, which is no fault.
-    addresses = _addresses(program, leaves) if isinstance(entry, ledger.Entry) else None
+    addresses = None
+    if isinstance(entry, ledger.Entry):
+        addresses = _addresses(program, leaves)
     was_whole = not any(x.is_deleted() for x in leaves)
     try:
         result, failure = program.run(program.arguments(leaves, args), kwargs)
@@ -161,15 +175,18 @@ def _finish(
 ) -> Outcome:
     program, consumed, _, _ = call
     outcome, leaves = packed.unpack(result)
-    result[2].clear()  # the ledger keeps only the state
-    firsts = program.later_firsts
-    ledger.note_consumed(entry, [consumed[i] for i in firsts] if firsts else ())
+    kept, _, others = result
+    others.clear()  # the ledger keeps only the state
+    if program.later_firsts:
+        ledger.note_consumed(entry, [consumed[i] for i in program.later_firsts])
+    else:
+        ledger.note_consumed(entry)
     if leaves:
         ledger.record(leaves, program.signature, weakref.ref(entry))
     if addresses:
-        moved = map(operator.ne, addresses, _addresses(program, result[0]))
+        moved = map(operator.ne, addresses, _addresses(program, kept))
         for i in itertools.compress(program.signature.viewable, moved):
-            _warn_of_copy(str(entry.consumer), program.names[i], result[0][i])
+            _warn_of_copy(str(entry.consumer), program.names[i], kept[i])
     return outcome
 
 

@@ -4,7 +4,7 @@ import contextvars
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 from jax import Array
@@ -19,18 +19,26 @@ from stateops._core.tracing import embedded, is_eager
 from stateops._core.types import PyTree
 from stateops._steps import body, donation, ledger, preparation
 from stateops._steps.account import boxes, closures, writes
-from stateops._steps.arguments import OMITTED, Args, Arguments, Kwargs, by_name, name_of
+from stateops._steps.arguments import (
+    OMITTED,
+    Args,
+    Arguments,
+    JitOptions,
+    Kwargs,
+    StepFunction,
+    by_name,
+    name_of,
+)
 from stateops._steps.body import Body, Flat, Outcome
 from stateops._steps.donation import Landing, Prepared, blocking_setting
 from stateops._steps.interrupts import interruptible
 from stateops._steps.packed import Packed
 from stateops._steps.pairing import Place
-from stateops._steps.programs import Program, Programs, Shardings, flatten
+from stateops._steps.programs import Program, Programs, flatten
+from stateops._steps.shardings import Shardings
 from stateops._steps.structure import NumberChanged
 
 Result = TypeVar("Result")
-
-_REGISTER = "Register a class of your own with jax.tree_util.register_dataclass."
 
 
 class _NeedsTrace(Exception):
@@ -53,19 +61,23 @@ class Executor:
 
     def __init__(
         self,
-        fun: Callable[..., PyTree],
+        fun: StepFunction,
         argnums: Sequence[int],
         places: tuple[Place, ...] | None,
-        options: dict[str, Any],
+        options: JitOptions,
         evaluates: bool = False,
     ) -> None:
-        self.fun, self.name, self.places, self.options = fun, name_of(fun), places, options
+        self.fun = fun
+        self.name = name_of(fun)
+        self.places = places
+        self.options = options
         self.arguments = Arguments(fun, argnums, options)
         self.shardings = Shardings(self.name, self.arguments, places, options)
         self._body = Body(fun, self.arguments, places, evaluates)
         self._programs = Programs()
         # What calls and traces have found out about the step.
-        self._has_statics = self._has_ties = False
+        self._has_statics = False
+        self._has_ties = False
         self._changing_numbers: set[KeyPath] = set()
         self._captured: dict[int, weakref.ref[Array]] = {}
         self._default_sharding: Sharding | None = None
@@ -99,11 +111,14 @@ class Executor:
 
         It can't under a transformation, so there is no need to look for one.
         """
-        known = None if blocking_setting() else self._recognise(args, kwargs)
+        if blocking_setting():
+            return None
+        known = self._recognise(args, kwargs)
         if known is None:
             return None
         entry, call = known
-        if call[0].failures.possible:
+        program, _, _, _ = call
+        if program.failures.possible:
             return None
         try:
             return donation.donate_from_c(self.name, entry, call, landing)
@@ -126,7 +141,8 @@ class Executor:
 
     def run(self, args: Args, kwargs: Kwargs, prepared: Prepared | None = None) -> Outcome:
         """Runs any state. `prepared` is what `compile` returned for these very arguments."""
-        if known := self._recognise(args, kwargs):
+        known = self._recognise(args, kwargs)
+        if known is not None:
             entry, call = known
             try:
                 return donation.donate(self.name, entry, call)
@@ -154,7 +170,8 @@ class Executor:
         with jax.core.eval_context():
             call, traced = self._retrying(self._trace_flat, *self.arguments.split(args, kwargs))
             if not intercepted:
-                with call[0].collecting_failures():
+                program, _, _, _ = call
+                with program.collecting_failures():
                     lowered = traced.lower()
                 interruptible(lowered.compile)
         self._last_compile_finished = True
@@ -178,7 +195,7 @@ class Executor:
             except _Retry:
                 continue
             except NumberChanged as changed:
-                self._changing_numbers.add(changed.args[0])
+                self._changing_numbers.add(changed.path)
 
     def _recognise(self, args: Args, kwargs: Kwargs) -> tuple[ledger.Entry, Prepared] | None:
         """The call, if a step returned its state, and this one has run on a state of that form."""
@@ -187,7 +204,10 @@ class Executor:
             states, args, kwargs = self._box(states, args, kwargs)
         leaves, tree = self._programs.flatten(states)
         entry = ledger.find(leaves)
-        if entry is None or (program := self._programs.get(entry.signature, tree)) is None:
+        if entry is None:
+            return None
+        program = self._programs.get(entry.signature, tree)
+        if program is None:
             return None
         others = self._others(args, kwargs)
         try:
@@ -219,7 +239,8 @@ class Executor:
         states, args, kwargs = self._inspect(states, args, kwargs)
         flat = self._nested(*self.arguments.join(states, args), **kwargs)
         if is_eager():  # it may have returned an argument as state, which a later call would donate
-            flat = *jax.tree.map(fresh, flat[:2]), flat[2]
+            kept, gained, rest = flat
+            flat = jax.tree.map(fresh, kept), jax.tree.map(fresh, gained), rest
         return body.unflatten(jax.tree.structure(states), flat)
 
     @functools.cached_property
@@ -237,7 +258,8 @@ class Executor:
     def _trace_flat(
         self, states: Args, args: Args, kwargs: Kwargs
     ) -> tuple[Prepared, jax.stages.Traced]:
-        call = program, leaves, args, kwargs = self._prepare(states, args, kwargs)
+        call = self._prepare(states, args, kwargs)
+        program, leaves, args, kwargs = call
         return call, program.flat.trace(*program.arguments(leaves, args), **kwargs)
 
     def _trace_structured(
@@ -250,7 +272,9 @@ class Executor:
 
     def _others(self, args: Args, kwargs: Kwargs) -> list[object]:
         """The leaves outside the state that must outlive a call."""
-        others = flatten(args)[0] if len(args) > 1 else []
+        others: list[object] = []
+        if len(args) > 1:  # a lone argument is the state's place
+            others, _ = flatten(args)
         if kwargs:
             others += flatten(kwargs)[0]
         if self._captured:
@@ -283,16 +307,12 @@ class Executor:
         for name, tree in (named_states | others).items():
             ledger.refuse_stale(self.name, name, tree)
         if all(map(boxes.is_lone_static, states)):
-            kind = type(states[0]).__name__
-            raise TypeError(
-                f"Step {self.name} got a {kind} as its state, which must be a pytree of arrays. "
-                + ("Call store.run(step, *args)." if kind == "Store" else _REGISTER)
-            )
+            raise self._not_a_pytree(states[0])
         for name, state in named_states.items():
             writes.refuse_shared(self.name, writes.variable_names(state, name), others)
 
-        def strong(path: KeyPath, leaf: Any) -> object:
-            if boxes.is_box(leaf):
+        def strong(path: KeyPath, leaf: PyTree) -> object:
+            if isinstance(leaf, boxes.Static):
                 if path not in self._changing_numbers:
                     return leaf
                 leaf = leaf.value
@@ -303,12 +323,23 @@ class Executor:
         states, args, kwargs = self._box(states, args, kwargs)
         return jax.tree.map_with_path(strong, states, is_leaf=boxes.is_box), args, kwargs
 
+    def _not_a_pytree(self, state: object) -> TypeError:
+        kind = type(state).__name__
+        if kind == "Store":
+            fix = "Call store.run(step, *args)."
+        else:
+            fix = "Register a class of your own with jax.tree_util.register_dataclass."
+        return TypeError(
+            f"Step {self.name} got a {kind} as its state, which must be a pytree of arrays. {fix}"
+        )
+
     def _prepare(self, states: Args, args: Args, kwargs: Kwargs, commit: bool = True) -> Prepared:
         states, args, kwargs = self._inspect(states, args, kwargs)
         leaves, tree = flatten(states)
         hints = self.options, args, kwargs, self._default_sharding
         leaves, signature = preparation.placed(leaves, self.shardings.asked(states), hints, commit)
-        if not (program := self._programs.get(signature, tree)):
+        program = self._programs.get(signature, tree)
+        if program is None:
             program = Program(self.fun, self._trace, self.shardings, tree, signature)
             self._programs.add(program)
         return (program, leaves, args, kwargs)
@@ -323,7 +354,8 @@ class Executor:
         captured = {id(x): weakref.ref(x) for x in arrays if _is_concrete(x)}
         known = {key: ref for key, ref in self._captured.items() if ref() is not None}
         if sharding != self._default_sharding or not captured.keys() <= known.keys():
-            self._default_sharding, self._captured = sharding, known | captured
+            self._default_sharding = sharding
+            self._captured = known | captured
             raise _Retry
         kept, gained, rest = self._body(*args, **kwargs)
         # A leaf that is only overwritten would be pruned, and so not donated. `keep_unused=True`

@@ -19,6 +19,8 @@ from stateops._core import compat
 
 Result = TypeVar("Result")
 
+_POLL_SECONDS = 0.05  # a signal on another thread doesn't end a wait, so waits are this short
+
 # Exhausts an iterator. If that and all that it calls are written in C, no handler runs meanwhile.
 drain: Callable[[Iterable[object]], None] = collections.deque[object](maxlen=0).extend
 
@@ -41,7 +43,8 @@ def interruptible(fun: Callable[[], object]) -> None:
         fun()
         return
     # An executor won't do: interrupted as it starts a worker, it keeps the process from exiting.
-    job, done = _Job(fun), queue.SimpleQueue[None]()
+    job = _Job(fun)
+    done = queue.SimpleQueue[None]()
 
     def work() -> None:
         job.run()
@@ -50,7 +53,7 @@ def interruptible(fun: Callable[[], object]) -> None:
     uninterrupted(threading.Thread(target=work, name="stateops-compile").start)
     while True:
         try:
-            done.get(timeout=0.05)  # a signal on another thread doesn't end a wait
+            done.get(timeout=_POLL_SECONDS)
         except queue.Empty:
             continue
         job.result()
@@ -84,7 +87,8 @@ class _Job(Generic[Result]):
         self._pending = [fun]
         self._results: list[Result] = []
         self._errors: list[BaseException] = []
-        self._context, self._adopt_settings = contextvars.copy_context(), compat.thread_state()
+        self._context = contextvars.copy_context()
+        self._adopt_settings = compat.thread_state()
 
     def run(self) -> None:
         try:

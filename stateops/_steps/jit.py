@@ -9,14 +9,16 @@ from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 import jax
 
 from stateops._steps import stages
-from stateops._steps.arguments import Args, Kwargs, read_positions
+from stateops._steps.arguments import Args, Kwargs, StepFunction, read_positions
 from stateops._steps.executor import Executor
 from stateops._steps.interrupts import reraise_signal_errors
 from stateops._steps.loans import open_loans, without_lent_arrays
+from stateops._steps.pairing import Place
 from stateops._steps.protocol import Call, run_recoverably
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
+Transform = Callable[[StepFunction], StepFunction]
 
 
 class Stepping:
@@ -31,25 +33,27 @@ class Stepping:
         """
         raise NotImplementedError
 
-    def _transformed(self, transform: Callable[[Any], Any]) -> Any:
+    def _transformed(self, transform: Transform) -> StepFunction:
         """The same kind of step, with the same options, of `transform(fun)`."""
         raise NotImplementedError
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)  # type: ignore[arg-type]
+        if instance is None:
+            return self
+        return types.MethodType(self, instance)  # type: ignore[arg-type]
 
     # Like a function, a step is its own copy.
     def __copy__(self) -> Self:
         return self
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
 
-    def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+    def trace(self, /, *args: object, **kwargs: object) -> jax.stages.Traced:
         """As for `jax.jit`: traces the program that a call would run, and consumes nothing."""
         return stages.trace(self.__stateops_call__(args, kwargs))
 
-    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+    def lower(self, /, *args: object, **kwargs: object) -> jax.stages.Lowered:
         """As for `jax.jit`: lowers the program that a call would run, and consumes nothing."""
         return self.trace(*args, **kwargs).lower()
 
@@ -59,7 +63,8 @@ class Step(Stepping, Generic[Params, Result]):
 
     def __init__(self, executor: Executor) -> None:
         functools.update_wrapper(self, executor.fun, updated=())
-        self._executor, self.state_argnums = executor, executor.arguments.state
+        self._executor = executor
+        self.state_argnums = executor.arguments.state
 
     def __repr__(self) -> str:
         return f"stateops.jit({self._executor.name})"
@@ -67,7 +72,7 @@ class Step(Stepping, Generic[Params, Result]):
     def __stateops_call__(self, args: Args, kwargs: Kwargs, consuming: bool = False) -> Call:
         return Call(self._executor, args, kwargs)
 
-    def _transformed(self, transform: Callable[[Any], Any]) -> Any:
+    def _transformed(self, transform: Transform) -> StepFunction:
         old = self._executor
         return Step(Executor(transform(old.fun), self.state_argnums, old.places, old.options))
 
@@ -102,23 +107,23 @@ def jit(
     *,
     state_argnums: int | Sequence[int] = ...,
     state_outnums: int | Sequence[int] | None = ...,
-    **options: Any,
+    **options: object,
 ) -> Step[Params, Result]: ...
 @overload
 def jit(
     *,
     state_argnums: int | Sequence[int] = ...,
     state_outnums: int | Sequence[int] | None = ...,
-    **options: Any,
+    **options: object,
 ) -> _Decorator: ...
 def jit(
-    fun: Callable[..., Any] | None = None,
+    fun: StepFunction | None = None,
     /,
     *,
     state_argnums: int | Sequence[int] = 0,
     state_outnums: int | Sequence[int] | None = None,
-    **options: Any,
-) -> Any:
+    **options: object,
+) -> Callable[..., object]:
     """Compiles a function that takes a state and returns the next one, with that state donated.
 
     The result may be the state alone, or a tuple that holds it. Unlike with `jax.jit` and
@@ -155,7 +160,8 @@ def jit(
         )
     if not callable(fun):
         raise TypeError(f"jit needs a step function; got {fun!r}.")
-    argnums, places = read_positions(state_argnums, "state_argnums"), None
+    argnums = read_positions(state_argnums, "state_argnums")
+    places: tuple[Place, ...] | None = None
     if state_outnums is not None:
         places = tuple((i,) for i in read_positions(state_outnums, "state_outnums"))
         if len(places) != len(argnums):

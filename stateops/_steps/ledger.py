@@ -10,7 +10,7 @@ import functools
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 from jax import Array
@@ -19,7 +19,7 @@ from jax.tree_util import PyTreeDef, keystr
 from stateops._core.arrays import is_deleted
 from stateops._core.types import PyTree
 from stateops._steps.packed import Packed
-from stateops._steps.preparation import Signature
+from stateops._steps.signature import Signature
 
 Reference = Callable[[], object]  # gives a leaf, or `None` once that is gone
 
@@ -53,11 +53,15 @@ class Entry:
         return [next(watched) if flag else next(small) for flag in self.is_watched]
 
 
+_MOST_INSPECTED = 64  # each new one looks at all of these, so that cost must be bounded
+_MOST_RECENT = 4  # each keeps a weak reference for every large leaf
+
 # Every operation on these is atomic, so threads need no lock.
 _entries: dict[int, Entry] = {}
-_inspected: collections.deque[weakref.ref[Entry]] = collections.deque(maxlen=64)
+_inspected: collections.deque[weakref.ref[Entry]] = collections.deque(maxlen=_MOST_INSPECTED)
 # The last few consumers stay known anyway, for when just a part of a state was kept.
-_recent: collections.deque[tuple[str | None, list[Reference]]] = collections.deque(maxlen=4)
+_recent: collections.deque[tuple[str | None, list[Reference]]]
+_recent = collections.deque(maxlen=_MOST_RECENT)
 
 
 def record(
@@ -87,8 +91,10 @@ def record_consumed(leaves: list[object]) -> Entry:
         _entries[key] = entry
     # Results that share a leaf with the next would otherwise keep each other alive in a chain.
     for earlier in map(operator.call, _inspected.copy()):
-        if earlier and earlier.results and any(x.is_deleted() for x in earlier.results[0][0]):
-            earlier.results = ()
+        if earlier and earlier.results:
+            kept, _, _ = earlier.results[0]
+            if any(x.is_deleted() for x in kept):
+                earlier.results = ()
     _inspected.append(weakref.ref(entry))
     return entry
 
@@ -99,18 +105,25 @@ def _nothing() -> None:
 
 def find(leaves: list[Array]) -> Entry | None:
     """The entry of `leaves`, if they are exactly what a step returned and none has consumed."""
-    entry = _entries.get(id(leaves[0])) if leaves else None
-    if entry is None or entry.results or (signature := entry.signature) is None:
+    if not leaves:
         return None
-    if len(signature.small) != len(leaves) or leaves[0].is_deleted():
+    entry = _entries.get(id(leaves[0]))
+    if entry is None or entry.results:
         return None
-    if not signature.has_large:
-        return entry if all(map(operator.is_, reversed(entry.small), reversed(leaves))) else None
+    signature = entry.signature
+    if signature is None or len(signature.small) != len(leaves) or leaves[0].is_deleted():
+        return None
+    if not signature.has_large:  # so the entry has every leaf but the first
+        if all(map(operator.is_, reversed(entry.small), reversed(leaves))):
+            return entry
+        return None
     small = itertools.compress(leaves, signature.small)
+    if not all(map(operator.is_, entry.small, small)):
+        return None
     large = itertools.compress(leaves, signature.large)
-    same = all(map(operator.is_, entry.small, small))
-    same = same and all(map(operator.is_, map(operator.call, entry.watched[1:]), large))
-    return entry if same else None
+    if not all(map(operator.is_, map(operator.call, entry.watched[1:]), large)):
+        return None
+    return entry
 
 
 def forget(leaves: list[Array]) -> Signature | None:
@@ -142,26 +155,31 @@ def note_consumed(entry: Entry, others: Sequence[Array] = ()) -> None:
 def consumed_with(leaf: object) -> Entry | None:
     """The entry of the state that held the deleted `leaf` when a step was given it."""
     entries = (_entries.get(id(leaf)), *reversed(_entries.copy().values()))
-    given = (entry for entry in entries if entry and entry.consumer)
-    return next((entry for entry in given if any(x is leaf for x in entry.leaves())), None)
+    for entry in entries:
+        if entry and entry.consumer and any(x is leaf for x in entry.leaves()):
+            return entry
+    return None
 
 
-def _consumers(leaf: object) -> Iterator[str | None]:
+def _consumer_of(leaf: object) -> str | None:
     for consumer, watched in reversed(_recent.copy()):
         if any(reference() is leaf for reference in watched):
-            yield consumer
-    if entry := consumed_with(leaf):
-        yield entry.consumer
+            return consumer
+    entry = consumed_with(leaf)
+    if entry is None:
+        return None
+    return entry.consumer
 
 
 def refuse_stale(step: str, name: str, tree: PyTree) -> None:
     """Refuses a deleted array, naming it and the step that consumed it."""
     for path, leaf in jax.tree.leaves_with_path(tree):
         if is_deleted(leaf):
-            consumer = next(_consumers(leaf), None)
-            cause = (
-                f"step {consumer} consumed" if consumer else "an earlier call consumed or deleted"
-            )
+            consumer = _consumer_of(leaf)
+            if consumer:
+                cause = f"step {consumer} consumed"
+            else:
+                cause = "an earlier call consumed or deleted"
             raise RuntimeError(
                 f"Step {step} got a stale {name}{keystr(path)}: {cause} it. Carry on from the "
                 "state that call returned, as in `state, out = step(state)`. If an interrupt kept "

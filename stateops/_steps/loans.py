@@ -6,6 +6,7 @@ import weakref
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import KeyPath
 
 from stateops._core.arrays import is_deleted, is_key
 from stateops._core.ownership import fresh
@@ -57,14 +58,21 @@ class Loan:
 
 def without_lent_arrays(state: PyTree) -> PyTree:
     """`state` with a copy of each array that a store has lent, so that a step may consume it."""
-    loans = [loan for reference in open_loans.copy().values() if (loan := reference())]
     ids = set(map(id, jax.tree.leaves(state)))
-    lent = {i for loan in loans for i in ids & loan.array_ids}
+    lent: set[int] = set()
+    for reference in open_loans.copy().values():
+        loan = reference()
+        if loan is not None:
+            lent |= ids & loan.array_ids
     if not lent:
         return state
-    return boxes.map_arrays(
-        lambda _, x: fresh(x) if id(x) in lent and not is_deleted(x) else x, state, "state"
-    )
+
+    def spare(_: KeyPath, x: Array) -> Array:
+        if id(x) in lent and not is_deleted(x):
+            return fresh(x)
+        return x
+
+    return boxes.map_arrays(spare, state, "state")
 
 
 def new_containers(state: PyTree) -> PyTree:

@@ -18,7 +18,7 @@ from stateops._core.types import PyTree
 from stateops._steps import body
 from stateops._steps.account import boxes
 from stateops._steps.body import Flat, Outcome
-from stateops._steps.preparation import Keys, Signature, keys_among
+from stateops._steps.signature import Keys, Signature, keys_among
 from stateops._steps.structure import Recipe
 
 
@@ -69,7 +69,15 @@ def pack(flat: Flat, states: PyTreeDef, signature: Signature, groups: PyTreeDef)
     """A traced result. `groups` is a prefix of its other outputs, with a leaf for each sharding."""
     kept, (recipe, added), rest = flat
     others, rest_tree = jax.tree.flatten(rest)
-    label = Label(recipe, states, signature, rest_tree, *map(keys_among, (kept, added, others)))
+    label = Label(
+        recipe,
+        states,
+        signature,
+        rest_tree,
+        kept_keys=keys_among(kept),
+        added_keys=keys_among(added),
+        rest_keys=keys_among(others),
+    )
     return _data(kept), {label: _data(added)}, list(map(_data, groups.flatten_up_to(rest)))
 
 
@@ -79,7 +87,7 @@ def _data(tree: PyTree) -> list[Array]:
 
 def label_of(packed: Packed) -> Label:
     """What says how to unpack `packed`."""
-    (label,) = packed[1]
+    _, (label,), _ = packed
     return label
 
 
@@ -97,9 +105,12 @@ def unpack_states(packed: Packed) -> tuple[tuple[PyTree, ...], list[Array] | Non
     """The next states, and their leaves unless they have grown."""
     kept, labelled, _ = packed
     ((label, added),) = labelled.items()
-    kept, added = with_keys(kept, label.kept_keys), with_keys(added, label.added_keys)
+    kept = with_keys(kept, label.kept_keys)
+    added = with_keys(added, label.added_keys)
     states = body.unflatten(label.states, (kept, (label.recipe, added), None)).states
-    return states, kept if label.recipe.tree is None else None
+    if label.recipe.tree is not None:
+        return states, None
+    return states, kept
 
 
 def unpack_rest(packed: Packed) -> PyTree:
@@ -109,4 +120,6 @@ def unpack_rest(packed: Packed) -> PyTree:
         return label.rest.unflatten(groups[0])
     others = with_keys(list(itertools.chain.from_iterable(groups)), label.rest_keys)
     rest = label.rest.unflatten(others)
-    return boxes.unbox_statics(rest) if label.recipe.boxed else rest
+    if label.recipe.boxed:
+        return boxes.unbox_statics(rest)
+    return rest

@@ -1,10 +1,10 @@
 """Finding where in its result a function returns an argument. `jit` and `explain` both ask here."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
-from jax.tree_util import KeyPath
+from jax.tree_util import KeyPath, PyTreeDef
 
 from stateops._core.trees import is_leaf
 from stateops._core.types import PyTree
@@ -13,12 +13,18 @@ from stateops._core.types import PyTree
 Place = tuple[int, ...]
 
 
+# A leaf's path, and the number of earlier leaves with that path: keys may repeat.
+LeafKey = tuple[KeyPath, int]
+
+Path = TypeVar("Path", bound=tuple[Hashable, ...])  # a `Place` or a `KeyPath`
+Key = TypeVar("Key", bound=Hashable)
+Value = TypeVar("Value")
+
+
 class Fit(NamedTuple):
     """How well a part of a result matches an argument. Better fits compare greater."""
 
-    shapes: (
-        float  # the share of the argument's leaves that come back, at their path, in their shape
-    )
+    shapes: float  # the share of the argument's leaves that come back, at their path and shape
     paths: float  # the same, in any shape
     same_type: bool
     same_structure: bool
@@ -30,41 +36,73 @@ class Fit(NamedTuple):
         return self.shapes == 1 and self.same_type
 
 
-def leaves_by_path(tree: PyTree, is_leaf: Any = None) -> dict[tuple[KeyPath, int], Any]:
-    """Each leaf, by its path and a count of earlier leaves with that path: keys may repeat."""
+def leaves_by_path(
+    tree: PyTree, is_leaf: Callable[[object], bool] | None = None
+) -> dict[LeafKey, PyTree]:
+    """Each leaf, or each subtree for which `is_leaf` holds."""
     return numbered(jax.tree.leaves_with_path(tree, is_leaf))
 
 
-def numbered(items: Iterable[tuple[Any, Any]]) -> dict[tuple[Any, int], Any]:
+def numbered(items: Iterable[tuple[Key, Value]]) -> dict[tuple[Key, int], Value]:
     """The values of `items` by their key and the number of its earlier occurrences."""
-    found: dict[tuple[Any, int], Any] = {}
-    counts: dict[Any, int] = {}
+    found: dict[tuple[Key, int], Value] = {}
+    counts: dict[Key, int] = {}
     for key, value in items:
-        counts[key] = counts.get(key, -1) + 1
-        found[key, counts[key]] = value
+        earlier = counts.get(key, 0)
+        found[key, earlier] = value
+        counts[key] = earlier + 1
     return found
 
 
 def fit(argument: PyTree, part: PyTree) -> Fit:
     """How well `part` matches `argument`. A leaf is a number, or has a shape and a dtype."""
-    return _fit(argument, leaves_by_path(argument), jax.tree.structure(argument), part)
+    return _Pattern(argument).fit(part)
 
 
-def _fit(argument: PyTree, old: dict[Any, Any], tree: Any, part: PyTree) -> Fit:
-    pairs = [(old[key], x) for key, x in leaves_by_path(part).items() if key in old]
-    alike = [(x, y) for x, y in pairs if getattr(x, "shape", ()) == getattr(y, "shape", ())]
-    typed = [x for x, y in alike if getattr(x, "dtype", None) == getattr(y, "dtype", None)]
-    shapes, paths, dtypes = (len(x) / len(old) if old else 1 for x in (alike, pairs, typed))
-    same_type = argument is None or type(argument) is type(part)
-    same_type |= is_leaf(argument) and is_leaf(part)
-    return Fit(shapes, paths, same_type, tree == jax.tree.structure(part), dtypes)
+class _Pattern:
+    """An argument, flattened once to be compared with many parts of a result."""
+
+    def __init__(self, argument: PyTree) -> None:
+        self._argument = argument
+        self._tree: PyTreeDef = jax.tree.structure(argument)
+        self.leaves = leaves_by_path(argument)
+
+    def fit(self, part: PyTree) -> Fit:
+        paths = shapes = dtypes = 0
+        for key, new in leaves_by_path(part).items():
+            if key not in self.leaves:
+                continue
+            old = self.leaves[key]
+            paths += 1
+            if getattr(old, "shape", ()) != getattr(new, "shape", ()):
+                continue
+            shapes += 1
+            if getattr(old, "dtype", None) == getattr(new, "dtype", None):
+                dtypes += 1
+        return Fit(
+            shapes=self._share(shapes),
+            paths=self._share(paths),
+            same_type=self._has_type_of(part),
+            same_structure=self._tree == jax.tree.structure(part),
+            dtypes=self._share(dtypes),
+        )
+
+    def _share(self, count: int) -> float:
+        if not self.leaves:
+            return 1
+        return count / len(self.leaves)
+
+    def _has_type_of(self, part: PyTree) -> bool:
+        if self._argument is None or type(self._argument) is type(part):
+            return True
+        return is_leaf(self._argument) and is_leaf(part)
 
 
-def best_places(argument: PyTree, parts: dict[Any, PyTree]) -> list[Any]:
+def best_places(argument: PyTree, parts: dict[Path, PyTree]) -> list[Path]:
     """The keys of those `parts` that fit `argument` best, in order. Empty if none fits at all."""
-    old, tree = leaves_by_path(argument), jax.tree.structure(argument)
-    fits = {place: _fit(argument, old, tree, part) for place, part in parts.items()}
-    if old:
+    pattern = _Pattern(argument)
+    fits = {place: pattern.fit(part) for place, part in parts.items()}
+    if pattern.leaves:
         fits = {place: x for place, x in fits.items() if x.paths}
     else:
         fits = {place: x for place, x in fits.items() if x.same_type}
@@ -74,28 +112,38 @@ def best_places(argument: PyTree, parts: dict[Any, PyTree]) -> list[Any]:
 
 def assign(
     arguments: Mapping[int, PyTree],
-    parts: dict[Any, PyTree],
+    parts: dict[Path, PyTree],
     related: Callable[[PyTree, PyTree], bool] | None = None,
-) -> dict[int, Any]:
+) -> dict[int, Path]:
     """For each of `arguments` that comes back, the first free one of the `parts` that fit best.
 
     Arguments choose in order. Those with a part that is `related` to them go first.
     """
-    places: dict[int, Any] = {}
-    for accepts in (related, None) if related else (None,):
+    places: dict[int, Path] = {}
+
+    def choose(accepts: Callable[[PyTree, PyTree], bool]) -> None:
         for i, argument in arguments.items():
-            found = [] if i in places else best_places(argument, free_parts(parts, places.values()))
-            if found and fit(argument, parts[found[0]]).shapes:
-                for place in sorted(found, key=len):
-                    if not accepts or accepts(argument, parts[place]):
-                        places[i] = place
-                        break
+            if i in places:
+                continue
+            found = best_places(argument, free_parts(parts, places.values()))
+            if not found or not fit(argument, parts[found[0]]).shapes:
+                continue
+            for place in sorted(found, key=len):
+                if accepts(argument, parts[place]):
+                    places[i] = place
+                    break
+
+    if related is not None:
+        choose(related)
+    choose(lambda argument, part: True)
     return places
 
 
 def infer_states(args: Sequence[PyTree], result: PyTree) -> dict[int, Place]:
     """The `state_argnums` with which to compile a function, and the place of each in `result`."""
-    places: dict[int, Place] = {0: (0,)} if _comes_first((0,), args[:1], result) else {}
+    places: dict[int, Place] = {}
+    if _comes_first((0,), args[:1], result):
+        places[0] = (0,)
     parts = free_parts(dict(tuple_parts(result)), places.values())
     rest = [i for i, x in enumerate(args) if i not in places and jax.tree.leaves(x)]
     rest.sort(key=lambda i: is_leaf(args[i]))  # a container is less likely to fit by chance
@@ -106,11 +154,11 @@ def infer_states(args: Sequence[PyTree], result: PyTree) -> dict[int, Place]:
     return dict(sorted(places.items()))
 
 
-def all_parts(result: PyTree) -> dict[KeyPath, Any]:
+def all_parts(result: PyTree) -> dict[KeyPath, PyTree]:
     """Every subtree of `result`, by path, each before those within it."""
-    found: dict[KeyPath, Any] = {}
+    found: dict[KeyPath, PyTree] = {}
 
-    def visit(path: KeyPath, node: Any) -> bool:
+    def visit(path: KeyPath, node: PyTree) -> bool:
         found[path] = node
         return False
 
@@ -118,15 +166,19 @@ def all_parts(result: PyTree) -> dict[KeyPath, Any]:
     return found
 
 
-def free_parts(parts: dict[Any, PyTree], taken: Collection[Any]) -> dict[Any, PyTree]:
+def free_parts(parts: dict[Path, PyTree], taken: Collection[Path]) -> dict[Path, PyTree]:
     """The `parts` that lie neither within nor around one that is `taken`."""
     return {p: x for p, x in parts.items() if not any(overlap(p, q) for q in taken)}
 
 
-def tuple_parts(result: PyTree, place: Place = (), depth: int = 2) -> Iterator[tuple[Place, Any]]:
+def tuple_parts(
+    result: PyTree, place: Place = (), depth: int = 2
+) -> Iterator[tuple[Place, PyTree]]:
     """The result, its items if it is a tuple, and theirs."""
     yield place, result
-    for i, item in enumerate(result if depth and isinstance(result, tuple) else ()):
+    if depth == 0 or not isinstance(result, tuple):
+        return
+    for i, item in enumerate(result):
         yield from tuple_parts(item, (*place, i), depth - 1)
 
 
@@ -151,7 +203,7 @@ def find_places(
                 "without returning them, use stateops.nnx.as_step."
             )
         if len(found) > 1 and fit(state, parts[found[0]]).is_whole:
-            items = " and ".join("result" + "".join(f"[{i}]" for i in p) for p in found)
+            items = " and ".join(map(_place_name, found))
             raise ValueError(
                 f"Step {step} returns more than one value like its {name}: {items}. Say which "
                 "item of the result is the state, with stateops.jit(..., state_outnums=)."
@@ -160,7 +212,11 @@ def find_places(
     return tuple(places)
 
 
-def overlap(first: Sequence[Any], second: Sequence[Any]) -> bool:
+def _place_name(place: Place) -> str:
+    return "result" + "".join(f"[{i}]" for i in place)
+
+
+def overlap(first: Sequence[Hashable], second: Sequence[Hashable]) -> bool:
     """Whether one of two paths lies within the other."""
     return all(a == b for a, b in zip(first, second, strict=False))
 
@@ -175,9 +231,10 @@ def _comes_first(argnums: Place, states: Sequence[PyTree], result: PyTree) -> bo
     if argnums != tuple(range(count)) or not isinstance(result, tuple) or len(result) < count:
         return False
     if count == 1 and _is_pair(result):
-        (state,), first = states, result[0]
+        (state,) = states
+        first = fit(state, result[0])
         # A container with a leaf of the wrong shape is a mistake to report, not an output.
-        return (x := fit(state, first)).is_whole or (x.same_structure and not is_leaf(state))
+        return first.is_whole or (first.same_structure and not is_leaf(state))
     return count > 1 and all(fit(*pair).is_whole for pair in zip(states, result, strict=False))
 
 
@@ -198,8 +255,10 @@ def with_items(result: PyTree, places: Sequence[Place], items: Sequence[PyTree])
             parts[first] = items[i]
         else:
             parts[first] = with_items(parts[first], [place[1:]], [items[i]])
-        is_named = type(result) is not tuple and hasattr(result, "_make")
-        result = result._make(parts) if is_named else tuple(parts)
+        if type(result) is not tuple and hasattr(result, "_make"):  # a named tuple
+            result = result._make(parts)
+        else:
+            result = tuple(parts)
     return result
 
 
@@ -209,7 +268,14 @@ def without_items(result: PyTree, places: Sequence[Place]) -> PyTree:
         return result
     if () in places:
         return None
-    inner = [[p[1:] for p in places if p[0] == i] for i in range(len(result))]
-    items = [without_items(*pair) for pair in zip(result, inner, strict=True)]
-    kept = [x for x, within in zip(items, inner, strict=True) if not within or x is not None]
-    return None if not kept else kept[0] if len(kept) == 1 else tuple(kept)
+    kept = []
+    for i, item in enumerate(result):
+        within = [place[1:] for place in places if place[0] == i]
+        left = without_items(item, within)
+        if not within or left is not None:
+            kept.append(left)
+    if not kept:
+        return None
+    if len(kept) == 1:
+        return kept[0]
+    return tuple(kept)

@@ -56,7 +56,8 @@ def run_recoverably(executor: Executor, args: Args, kwargs: Kwargs) -> Outcome:
     """Makes a call whose state nothing owns. After an interrupt, `recover` finds its result."""
     if not can_donate():
         return executor.run_nested(args, kwargs)
-    if outcome := uninterrupted(executor.run_compiled, args, kwargs):
+    outcome = uninterrupted(executor.run_compiled, args, kwargs)
+    if outcome is not None:
         return outcome
     return uninterrupted(executor.run, args, kwargs, executor.compile(args, kwargs))
 
@@ -66,7 +67,14 @@ def run_objects_cached(step: StepLike, args: Args, kwargs: Kwargs) -> Outcome | 
     if not is_eager():  # traced objects would be surveyed twice
         return None
     call = step.__stateops_call__(args, kwargs)
-    return call.objects.run_cached(call) if call.objects else None
+    if call.objects is None:
+        return None
+    return call.objects.run_cached(call)
+
+
+def _compile(call: Call) -> None:
+    # `call` must be gone before the holders of its arrays are counted.
+    call.executor.compile(call.args, call.kwargs)
 
 
 def run_atomically(
@@ -79,11 +87,14 @@ def run_atomically(
     """
 
     def run(method: Callable[[Executor, Args, Kwargs], Outcome | None]) -> Outcome | None:
-        executor, args, kwargs, objects = bind(method is not Executor.run_nested)
-        outcome = method(executor, args, kwargs)
-        if outcome is not None and objects is not None:
-            outcome = objects.write(outcome)
-        if outcome is not None and commit is not None:
+        consuming = method is not Executor.run_nested
+        call = bind(consuming)
+        outcome = method(call.executor, call.args, call.kwargs)
+        if outcome is None:
+            return None
+        if call.objects is not None:
+            outcome = call.objects.write(outcome)
+        if commit is not None:
             commit(outcome)
         return outcome
 
@@ -92,6 +103,6 @@ def run_atomically(
     else:
         outcome = run(Executor.run_nested)
     while outcome is None:
-        Executor.compile(*bind(False)[:3])
+        _compile(bind(False))
         outcome = uninterrupted(run, Executor.run)
     return outcome

@@ -1,7 +1,7 @@
 """`recover`: the state that an interrupt kept from its caller."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 
@@ -39,7 +39,9 @@ def recover(state: Tree) -> Tree:
             "This state can't be recovered: it was deleted by something other than a stateops "
             "step, or only a part of it is left."
         )
-    states = packed.unpack_states(entry.results[0])[0] if entry.results else None
+    states = None
+    if entry.results:
+        states, _ = packed.unpack_states(entry.results[0])
     if states is None or any(map(is_lost, jax.tree.leaves(states))):
         raise RuntimeError(
             f"This state can't be recovered: step {entry.consumer} consumed it, and no whole "
@@ -49,8 +51,7 @@ def recover(state: Tree) -> Tree:
     for old, new in zip(given, states, strict=True):
         if _is_argument(state, old, new):
             return new
-    is_sequence = isinstance(state, tuple | list) and len(state) == len(states) > 1
-    if is_sequence and all(map(_is_argument, state, given, states)):  # type: ignore[call-overload]
+    if _is_every_argument(state, given, states):
         make: Callable[..., Tree] = getattr(state, "_make", type(state))
         return make(states)
     raise ValueError(
@@ -71,6 +72,13 @@ def is_lost(leaf: object) -> bool:
 def _by_argument(leaves: list[object], tree: jax.tree_util.PyTreeDef) -> list[list[object]]:
     rest = iter(leaves)
     return [list(itertools.islice(rest, child.num_leaves)) for child in tree.children()]
+
+
+def _is_every_argument(state: object, given: list[list[object]], states: Sequence[PyTree]) -> bool:
+    """Whether `state` lists all the state arguments of a step that has several."""
+    if len(states) <= 1 or not isinstance(state, tuple | list) or len(state) != len(states):
+        return False
+    return all(map(_is_argument, state, given, states))
 
 
 def _is_argument(state: PyTree, old: list[object], new: PyTree) -> bool:

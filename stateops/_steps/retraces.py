@@ -26,12 +26,16 @@ class Retraces:
         """Warns, once for each field, of one whose changes alone have caused too many traces."""
         given = {name: _as_given(x) for name, x in arguments.items()}
         # Only an adapter sees a change inside a plain object, and so compiles again for it.
-        survey = Survey(given, plain=any(given[name] is not x for name, x in arguments.items()))
+        is_adapted = any(given[name] is not x for name, x in arguments.items())
+        survey = Survey(given, plain=is_adapted)
         types: dict[str, object] = {
             path: x.aval for path, x in survey.arrays.items() if isinstance(x, jax.core.Tracer)
         }
-        changed = list(differences(self._outline, survey.outline)) if types == self._types else []
-        self._outline, self._types = survey.outline, types
+        changed: list[str] = []
+        if types == self._types:  # otherwise a new shape or dtype explains this trace
+            changed = list(differences(self._outline, survey.outline))
+        self._outline = survey.outline
+        self._types = types
         self._changes.update(changed)
         field = next((x for x in changed if self._changes[x] + 1 == _TOO_MANY_TRACES), None)
         if field is not None:
@@ -47,4 +51,6 @@ class Retraces:
 def _as_given(argument: PyTree) -> PyTree:
     """The user's objects, if `argument` is a pytree that an adapter has made of them."""
     as_objects = getattr(type(argument), "__stateops_objects__", None)
-    return as_objects(argument) if as_objects else argument
+    if as_objects is None:
+        return argument
+    return as_objects(argument)

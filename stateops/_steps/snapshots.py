@@ -27,7 +27,9 @@ def private_copy(state: PyTree, name: str, keep: Container[int] = ()) -> PyTree:
         if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
             raise TypeError(f"{name}{keystr(path)} is abstract, and a Store needs real arrays.")
         require_alive(leaf, f"{name}{keystr(path)}")
-        return leaf if id(leaf) in keep else fresh(preparation.strong_leaf(name, path, leaf))
+        if id(leaf) in keep:
+            return leaf
+        return fresh(preparation.strong_array(name, path, leaf))
 
     return jax.block_until_ready(boxes.map_arrays(copy, state, name))
 
@@ -37,11 +39,8 @@ def placed_like(state: PyTree, old: PyTree) -> PyTree:
     before = dict(jax.tree.leaves_with_path(old))
 
     def leaf(path: KeyPath, x: Array) -> Array:
-        if (
-            x.committed
-            or x is before.get(path)
-            or getattr(before.get(path), "shape", None) != x.shape
-        ):
+        replaced = before.get(path)
+        if x.committed or x is replaced or getattr(replaced, "shape", None) != x.shape:
             return x
         return place(x, placement_of(before[path]))
 
@@ -74,4 +73,6 @@ class Snapshot(NamedTuple):
 def _to_host(x: Array) -> Array:
     """A copy of `x` in host memory, sharded as `x` is: each process keeps its own part."""
     host = place(x, Placement(x.sharding.with_memory_kind("pinned_host")))
-    return fresh(host) if host.sharding == x.sharding else host
+    if host.sharding == x.sharding:  # it was there already, so nothing has been copied
+        return fresh(host)
+    return host

@@ -11,10 +11,11 @@ from stateops._core import compat
 from stateops._core.arrays import is_deleted
 from stateops._core.ownership import fresh
 from stateops._steps import ledger
-from stateops._steps.preparation import keys_among
+from stateops._steps.signature import keys_among
 
 # What `map(sys.getrefcount, items)` gives for an item that only the list holds.
 _LISTED = next(map(sys.getrefcount, [object()]))
+_LISTED_AND_OWNED = _LISTED + 1
 
 
 def have_references(leaves: list[Array], references: int) -> Iterator[bool]:
@@ -34,11 +35,12 @@ def copies_of_held(leaves: list[object]) -> dict[int, Array]:
     arrays = list({id(x): x for x in leaves if isinstance(x, Array)}.values())
     leaves.clear()
     signature = ledger.forget(arrays)
-    held = [count > _LISTED + 1 for count in map(sys.getrefcount, arrays)]
+    held = [count > _LISTED_AND_OWNED for count in map(sys.getrefcount, arrays)]
     keys = [i for i, _ in (signature.keys if signature else keys_among(arrays))]
     data = [compat.key_data(arrays[i]) for i in keys]
     for i, count in zip(keys, map(sys.getrefcount, data), strict=True):
-        held[i] |= count > _LISTED + 1
+        if count > _LISTED_AND_OWNED:
+            held[i] = True
     copies = {id(x): fresh(x) for x in itertools.compress(arrays, held) if not is_deleted(x)}
     if signature is not None:  # a copy is placed as its original is
         ledger.record([copies.get(id(x), x) for x in arrays], signature)

@@ -17,7 +17,8 @@ from stateops._steps.protocol import Call
 def trace(call: Call) -> jax.stages.Traced:
     """Traces `call`, as JAX's own stage wherever that gives each leaf its own buffer."""
     (program, _, args, kwargs), traced = call.executor.trace(call.args, call.kwargs)
-    _, (recipe, _), rest = flat = traced.out_info
+    flat = traced.out_info
+    _, (recipe, _), rest = flat
     if recipe.tree is not None:
         why = (
             "it adds or replaces leaves and so couldn't take what it returns. Export it for the "
@@ -52,7 +53,7 @@ def _pairs_by_order(executor: Executor, tree: PyTreeDef, flat: body.Flat) -> boo
 class _Context(NamedTuple):
     executor: Executor
     tree: PyTreeDef
-    why: str  # it can't be exported
+    why: str  # the reason that it can't be exported
     describe: Callable[[PyTree], PyTree] | None  # makes abstract objects of an abstract state
 
 
@@ -60,7 +61,8 @@ class _Rebuilding:
     """A traced, lowered or compiled program whose arguments and results need converting."""
 
     def __init__(self, stage: Any, context: _Context) -> None:
-        self._stage, self._context = stage, context
+        self._stage = stage
+        self._context = context
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._stage, name)
@@ -68,7 +70,8 @@ class _Rebuilding:
     @property
     def out_info(self) -> PyTree:
         outcome = body.unflatten(self._context.tree, self._stage.out_info)
-        if describe := self._context.describe:
+        describe = self._context.describe
+        if describe is not None:
             outcome.states = tuple(map(describe, outcome.states))
         return outcome.result()
 

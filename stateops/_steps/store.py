@@ -16,18 +16,20 @@ from stateops._core.types import PyTree
 from stateops._display.summary import Displayed, Summary, gauges_in, named_leaves
 from stateops._steps import pairing, sparing, store_steps
 from stateops._steps.account import boxes, nnx_objects
-from stateops._steps.arguments import Args, Kwargs
+from stateops._steps.arguments import Args, Kwargs, StepFunction
 from stateops._steps.body import Outcome
+from stateops._steps.history import Version
 from stateops._steps.interrupts import reraise_signal_errors, uninterrupted
 from stateops._steps.jit import Params, Step
 from stateops._steps.loans import Loan, new_containers
 from stateops._steps.protocol import Call, StepLike, is_step, run_atomically, run_objects_cached
 from stateops._steps.recover import is_lost
 from stateops._steps.snapshots import Snapshot, placed_like, private_copy
-from stateops._steps.versions import Version
 
 State = TypeVar("State")
 Output = TypeVar("Output")
+
+_MOST_STEPS = 64  # that a store keeps compiled: a loop may pass it a new lambda every time
 
 
 class Store(Displayed, Generic[State]):
@@ -67,8 +69,9 @@ class Store(Displayed, Generic[State]):
             self._every = static_int(snapshot_every, "snapshot_every", 1)
         check_option(snapshot_on, "snapshot_on", ("device", "host"))
         self._snapshot_on = snapshot_on
-        self._lock, self._busy = threading.RLock(), False
-        self._steps = functools.lru_cache(maxsize=64)(store_steps.step_for)
+        self._lock = threading.RLock()
+        self._busy = False  # whether a step is under way
+        self._steps = functools.lru_cache(maxsize=_MOST_STEPS)(store_steps.step_for)
         self._version = Version.of(private_copy(state, "state"), steps=0)
         self._saved: Snapshot | None = None
         self._snapshot_due = 0  # a number of steps
@@ -97,23 +100,25 @@ class Store(Displayed, Generic[State]):
         **kwargs: Params.kwargs,
     ) -> Output: ...
     @overload
-    def run(self, step: Step[..., Any], /, *args: Any, **kwargs: Any) -> Any: ...
+    def run(self, step: Step[..., PyTree], /, *args: object, **kwargs: object) -> PyTree: ...
     @overload
     def run(
         self,
-        step: Callable[Concatenate[State, Params], Any],
+        step: Callable[Concatenate[State, Params], object],
         /,
         *args: Params.args,
         **kwargs: Params.kwargs,
-    ) -> Any: ...
-    def run(self, step: Any, /, *args: Any, **kwargs: Any) -> Any:
+    ) -> PyTree: ...
+    def run(self, step: StepFunction, /, *args: object, **kwargs: object) -> PyTree:
         """Runs `step` on the state and `args`, keeps the next state, and returns the rest.
 
         The state goes in at the step's `state_argnums`. What is returned is the step's result
         without the state: `None`, the one other item, or a tuple of the others. A function that
         isn't a `stateops.jit` step is compiled as one, once for each store.
         """
-        return self._advance("run", step if is_step(step) else self._as("run", step), args, kwargs)
+        if is_step(step):
+            return self._advance("run", step, args, kwargs)
+        return self._advance("run", self._step_for("run", step), args, kwargs)
 
     def update(
         self,
@@ -133,7 +138,7 @@ class Store(Displayed, Generic[State]):
             with self._locked("update"):
                 self._update_objects(fun, args, kwargs)
             return
-        self._advance("update", self._as("update", fun), args, kwargs)
+        self._advance("update", self._step_for("update", fun), args, kwargs)
         with self._locked("update"):
             _wait_for(self._current().state)  # it may be reading an argument in NumPy's memory
 
@@ -149,14 +154,15 @@ class Store(Displayed, Generic[State]):
         The state isn't copied, and no later step deletes the result. A write to the state raises
         an error: make it with `update`.
         """
-        step = self._as("evaluate", fun)
+        step = self._step_for("evaluate", fun)
 
         def bind(consuming: bool) -> Call:
             state = boxes.box_ties(self._current().state)
             return step.__stateops_call__(((), state, *args), kwargs)
 
         with self._locked("evaluate"):
-            return run_atomically(bind).result()[1]
+            _, output = run_atomically(bind).result()
+            return output
 
     def snapshot(self) -> State:
         """A copy of the state, which is yours to change and which no step of the store consumes."""
@@ -183,11 +189,11 @@ class Store(Displayed, Generic[State]):
                 self._snapshot_due = self._current().steps + (self._every or 0)
 
     def __copy__(self) -> Self:
-        options: Any = {"snapshot_every": self._every, "snapshot_on": self._snapshot_on}
         with self._locked("copy"):
-            return type(self)(self._current().state, **options)
+            state = self._current().state
+            return type(self)(state, snapshot_every=self._every, snapshot_on=self._snapshot_on)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self.__copy__()
 
     def __reduce__(self) -> NoReturn:
@@ -208,11 +214,13 @@ class Store(Displayed, Generic[State]):
         with self._for_display():
             return super()._repr_html_()
 
-    def _for_display(self) -> contextlib.AbstractContextManager[Any]:
+    def _for_display(self) -> contextlib.AbstractContextManager[object]:
         """Keeps another thread's step from consuming the arrays, unless that step waits for us."""
-        return contextlib.nullcontext() if compat.in_host_callback() else self._lock
+        if compat.in_host_callback():
+            return contextlib.nullcontext()
+        return self._lock
 
-    def _as(self, method: str, fun: Any) -> StepLike:
+    def _step_for(self, method: str, fun: Any) -> StepLike:
         """`fun` compiled for `method`. A callable object that can't be hashed goes by identity."""
         try:
             hash(fun)
@@ -243,7 +251,11 @@ class Store(Displayed, Generic[State]):
     def _refuse_edits(self) -> None:
         """Raises, once, if what `state` last returned has been edited."""
         version = self._current()
-        if version.loan is not None and (error := version.loan.edit()):
+        loan = version.loan
+        if loan is None:
+            return
+        error = loan.edit()
+        if error is not None:
             version.loan = None
             raise error
 
@@ -285,7 +297,7 @@ class Store(Displayed, Generic[State]):
                 self._busy = busy
         if outcome.failure is not None:
             raise outcome.error()
-        if outcome.places == ((0,),) and len(outcome.rest) == 2:
+        if outcome.places == ((0,),) and len(outcome.rest) == 2:  # the usual `(state, output)`
             return outcome.rest[1]
         return pairing.without_items(outcome.rest, outcome.places)
 
@@ -300,7 +312,8 @@ class Store(Displayed, Generic[State]):
             version = self._get_ready()
         if type(step) is not Step:
             joined = store_steps.with_state(step, version.state, args)
-            if outcome := run_objects_cached(step, joined, kwargs):
+            outcome = run_objects_cached(step, joined, kwargs)
+            if outcome is not None:
                 version.follow_with(outcome.states)
         elif (outputs := version.outputs) is not None:
             joined = store_steps.without_state(step, args)
@@ -337,7 +350,8 @@ class Store(Displayed, Generic[State]):
 
     def _spare_held_arrays(self) -> None:
         state = self._current().state
-        if copies := sparing.copies_of_held(jax.tree.leaves(state)):
+        copies = sparing.copies_of_held(jax.tree.leaves(state))
+        if copies:
             state = boxes.map_arrays(lambda _, x: copies.get(id(x), x), state, "state")
         self._replace(state)
 
@@ -346,7 +360,9 @@ class Store(Displayed, Generic[State]):
             version = self._current()
             version.is_lent = True  # `fun` may keep the arrays, even if it raises
             # Under a signal handler, the step that it interrupted may be about to take them.
-            return version, self._copy_of_state() if self._busy else new_containers(version.state)
+            if self._busy:
+                return version, self._copy_of_state()
+            return version, new_containers(version.state)
 
         version, old = uninterrupted(take)
         new = store_steps.updated(fun, new_containers(old), args, kwargs)
@@ -372,9 +388,12 @@ class Store(Displayed, Generic[State]):
     def _explain_loss(self, error: Exception) -> None:
         if not any(map(is_lost, jax.tree.leaves(self._current().state))):
             return
-        fix = "Call store.restore(state); Store(state, snapshot_every=n) would keep one for you."
         if self._saved:
             fix = "Call store.restore() to go back to the last automatic snapshot."
+        else:
+            fix = (
+                "Call store.restore(state); Store(state, snapshot_every=n) would keep one for you."
+            )
         error.add_note(
             "The store's state is lost: a step failed while it ran, or an array from store.state "
             f"was donated or deleted. {fix}"

@@ -1,7 +1,6 @@
 """How a `Store` turns the functions that it is given into calls of steps."""
 
 import inspect
-from collections.abc import Callable
 
 import jax
 
@@ -9,13 +8,11 @@ from stateops._core import compat
 from stateops._core.types import PyTree
 from stateops._steps.account import nnx_objects
 from stateops._steps.account.survey import Survey, differences
-from stateops._steps.arguments import Args, Kwargs, name_of
+from stateops._steps.arguments import Args, JitOptions, Kwargs, StepFunction, name_of
 from stateops._steps.body import looks_like
 from stateops._steps.executor import Executor
 from stateops._steps.jit import Step, jit
 from stateops._steps.protocol import StepLike, is_step
-
-Function = Callable[..., PyTree]
 
 
 def require_callable(method: str, fun: object) -> None:
@@ -24,7 +21,7 @@ def require_callable(method: str, fun: object) -> None:
         raise TypeError(f"Store.{method} needs a function of the state; got {fun!r}.")
 
 
-def step_for(method: str, fun: Function) -> StepLike:
+def step_for(method: str, fun: StepFunction) -> StepLike:
     """The step with which the store's `method` runs `fun`."""
     require_callable(method, fun)
     if compat.has_shardings(fun):
@@ -36,13 +33,23 @@ def step_for(method: str, fun: Function) -> StepLike:
     if method == "run":
         return jit(fun, **options)
     if method == "update":
+        return _updating_step(fun, options)
+    return _evaluating_step(fun, options)
 
-        @looks_like(fun)
-        def update(state: PyTree, /, *args: object, **kwargs: object) -> PyTree:
-            return updated(fun, state, args, kwargs)
 
-        return fun if is_step(fun) else Step(Executor(update, (0,), ((),), options))
+def _updating_step(fun: StepFunction, options: JitOptions) -> StepLike:
+    if is_step(fun):
+        return fun
 
+    @looks_like(fun)
+    def update(state: PyTree, /, *args: object, **kwargs: object) -> PyTree:
+        return updated(fun, state, args, kwargs)
+
+    whole_result = ()
+    return Step(Executor(update, argnums=(0,), places=(whole_result,), options=options))
+
+
+def _evaluating_step(fun: StepFunction, options: JitOptions) -> StepLike:
     # With an empty state of its own, this step takes the store's as an ordinary argument.
     def evaluate(nothing: tuple[()], state: PyTree, /, *args: object, **kwargs: object) -> PyTree:
         return nothing, fun(state, *args, **kwargs)
@@ -52,10 +59,10 @@ def step_for(method: str, fun: Function) -> StepLike:
         options = fun._executor.arguments.static_options
     if options:
         options["static_argnums"] = [i + 1 if i >= 0 else i for i in options["static_argnums"]]
-    return Step(Executor(evaluate, (0,), ((0,),), options, evaluates=True))
+    return Step(Executor(evaluate, argnums=(0,), places=((0,),), options=options, evaluates=True))
 
 
-def updated(fun: Function, state: PyTree, args: Args, kwargs: Kwargs) -> PyTree:
+def updated(fun: StepFunction, state: PyTree, args: Args, kwargs: Kwargs) -> PyTree:
     """The next state for `Store.update`: what `fun` returns, or else the `state` that it edits."""
     before = Survey({"state": state})
     result = fun(state, *args, **kwargs)
@@ -100,7 +107,9 @@ def without_state(step: StepLike, args: Args) -> Args:
     positions = step.state_argnums
     if positions == (0,):
         return None, *args
-    return with_state(step, None if len(positions) == 1 else [None] * len(positions), args)
+    if len(positions) == 1:
+        return with_state(step, None, args)
+    return with_state(step, [None] * len(positions), args)
 
 
 def fits_signature(step: StepLike, args: Args, kwargs: Kwargs) -> bool:

@@ -1,12 +1,11 @@
 """Checking, while a step is traced, that the state it returns can take over the state it got."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
 
 import jax
 from jax import Array
-from jax.tree_util import KeyPath, keystr
+from jax.tree_util import KeyPath, PyTreeDef, keystr
 
 from stateops._core.arrays import as_array, conform, describe
 from stateops._core.trees import NUMBERS, children_with_keys, is_leaf, is_static
@@ -29,56 +28,68 @@ class Recipe:
     places: tuple[pairing.Place, ...]  # of the states in the result
     boxed: bool  # whether the result has static leaves or ties
     # If the state has grown: its structure, and each leaf's index among the old and added leaves.
-    tree: Any = None
+    tree: PyTreeDef | None = None
     order: tuple[int, ...] = ()
 
 
 class NumberChanged(Exception):
     """The step changes a number that was taken to be static, so that leaf must be an array."""
 
+    def __init__(self, path: KeyPath) -> None:
+        super().__init__(path)
+        self.path = path
+
+
+@dataclasses.dataclass(frozen=True)
+class Match:
+    """The leaves of the states that a step returns. `tree` and `order` are as in a `Recipe`."""
+
+    kept: list[Array]  # the new value of each old leaf
+    added: list[Array]
+    tree: PyTreeDef | None = None
+    order: tuple[int, ...] = ()
+
 
 def match(
     step: str, names: Sequence[str], before: Sequence[PyTree], after: Sequence[PyTree]
-) -> tuple[list[Array], list[Array], Any, tuple[int, ...]]:
-    """Checks the states that a step returns against the boxed ones that it got.
-
-    Returns:
-        The new value of each old leaf, the added leaves, and `tree` and `order` for a `Recipe`.
-    """
+) -> Match:
+    """Checks the states that a step returns against the boxed ones that it got."""
     old = pairing.leaves_by_path(tuple(before), is_box)
-    variables: set[tuple[Any, ...]] = set()
+    resources: set[tuple[Hashable, ...]] = set()
     for i, name in enumerate(names):
-        _compare(step, name, (), before[i], after[i], variables)
+        _compare(step, name, (), before[i], after[i], resources)
     kept = {key: x for key, x in old.items() if not is_box(x)}
     position = {key: i for i, key in enumerate(kept)}
     added: list[Array] = []
     order: list[int] = []
-    leaves: list[Any] = []
+    stand_ins: list[Static | int] = []  # for the leaves, to find the boxed structure with
     for key, leaf in pairing.leaves_by_path(tuple(after)).items():
-        (argument, *path), was = key[0], old.get(key)
+        full_path, _ = key
+        argument, *path = full_path
         root = names[argument.idx]
         name = root + keystr(tuple(path))
+        was = old.get(key)
         if is_box(was) or (was is None and is_static(leaf)):
-            _require_unchanged(step, name, key[0], was or Static(leaf), leaf)
-            leaves.append(Static(leaf))
+            _require_unchanged(step, name, full_path, was or Static(leaf), leaf)
+            stand_ins.append(Static(leaf))
             continue
-        may_change = any((root, *path[:i]) in variables for i in range(len(path)))
-        if was is None or (may_change and describe(leaf) != describe(was)):
+        is_variable = any((root, *path[:i]) in resources for i in range(len(path)))
+        if was is None or (is_variable and describe(leaf) != describe(was)):
             # A variable's old value stays among the outputs, to keep the later leaves paired.
             order.append(len(kept) + len(added))
             added.append(as_array(leaf, name))
         else:
             order.append(position[key])
             kept[key] = conform(leaf, was, f"{name} after step {step}", "before it, the leaf")
-        leaves.append(0)
-    tree: Any = jax.tree.structure(tuple(after))
-    tree = jax.tree.structure(tree.unflatten(leaves))
+        stand_ins.append(0)
+    boxed_after = jax.tree.unflatten(jax.tree.structure(tuple(after)), stand_ins)
+    tree: PyTreeDef = jax.tree.structure(boxed_after)
     if added or tree != jax.tree.structure(tuple(before)):
-        return list(kept.values()), added, tree, tuple(order)
-    return list(kept.values()), [], None, ()
+        return Match(list(kept.values()), added, tree, tuple(order))
+    return Match(list(kept.values()), [])
 
 
-def _require_unchanged(step: str, name: str, path: KeyPath, old: Static, new: Any) -> None:
+def _require_unchanged(step: str, name: str, path: KeyPath, old: Static, new: object) -> None:
     if (is_static(new) or type(new) in NUMBERS) and old == Static(new):
         return
     if not is_static(old.value):
@@ -89,15 +100,33 @@ def _require_unchanged(step: str, name: str, path: KeyPath, old: Static, new: An
     )
 
 
-def _children(node: Any) -> tuple[dict[Any, Any], Any]:
-    static = jax.tree_util.flatten_one_level(node)[1]
-    return pairing.numbered(children_with_keys(node)), static
+def _children(node: PyTree) -> dict[tuple[Hashable, int], PyTree]:
+    return pairing.numbered(children_with_keys(node))
+
+
+def _static_fields(node: PyTree) -> Hashable:
+    _, fields = jax.tree_util.flatten_one_level(node)
+    return fields
+
+
+def _kind(node: PyTree) -> str:
+    if is_leaf(node):
+        return "an array"
+    return f"a {type(node).__name__}"
 
 
 def _compare(
-    step: str, root: str, path: KeyPath, old: Any, new: Any, variables: set[tuple[Any, ...]]
+    step: str,
+    root: str,
+    path: KeyPath,
+    old: PyTree,
+    new: PyTree,
+    resources: set[tuple[Hashable, ...]],
 ) -> None:
-    """Refuses every change of structure but a new key, a filled `None` or a changed variable."""
+    """Refuses every change of structure but a new key, a filled `None` or a changed variable.
+
+    It adds `(root, *path)` to `resources` for each `Resources` that it finds.
+    """
     if old is None or ((is_leaf(old) or is_box(old)) and is_leaf(new)):
         return
     name = root + keystr(path)
@@ -109,15 +138,17 @@ def _compare(
             "does to tied weights. Update the shared object itself, or untie it before the call."
         )
     if type(old) is not type(new):
-        was, now = ("an array" if is_leaf(x) else f"a {type(x).__name__}" for x in (old, new))
+        was, now = _kind(old), _kind(new)
         raise ValueError(f"Step {step} turns {name} from {was} into {now}. It must stay {was}.")
     if isinstance(old, Resources):
-        variables.add((root, *path))
-        if lost := [key for key in old if key not in new]:
+        resources.add((root, *path))
+        lost = [key for key in old if key not in new]
+        if lost:
             raise ValueError(f"Step {step} drops {name}[{lost[0]!r}]. Return it, changed or not.")
         return
-    (before, old_static), (after, new_static) = _children(old), _children(new)
-    if isinstance(old, list | tuple) and len(after) > len(before):
+    before, after = _children(old), _children(new)
+    has_grown = len(after) > len(before)
+    if isinstance(old, list | tuple) and has_grown:
         raise ValueError(
             f"Step {step} grows {name} from {len(before)} items to {len(after)}, so every call "
             "would compile again. Return what grows as output; for linen's sow, keep that "
@@ -129,10 +160,11 @@ def _compare(
                 f"Step {step} drops {name}{key[0]}. Return it, changed or not, or pass it as "
                 "another argument if it isn't state."
             )
-    if old_static != new_static and not (isinstance(old, Mapping) and len(after) > len(before)):
+    old_static, new_static = _static_fields(old), _static_fields(new)
+    if old_static != new_static and not (isinstance(old, Mapping) and has_grown):
         raise ValueError(
             f"Step {step} changes a static field of {name}, from {old_static!r} to {new_static!r}, "
             "so the next call would compile again. Make the field an array, or keep it constant."
         )
     for key, child in before.items():
-        _compare(step, root, (*path, key[0]), child, after[key], variables)
+        _compare(step, root, (*path, key[0]), child, after[key], resources)

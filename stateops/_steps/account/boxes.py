@@ -23,7 +23,8 @@ class Static:
     __slots__ = ("_fingerprint", "value")
 
     def __init__(self, value: object) -> None:
-        self.value, self._fingerprint = value, fingerprint(value)
+        self.value = value
+        self._fingerprint = fingerprint(value)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Static) and self._fingerprint == other._fingerprint
@@ -60,8 +61,10 @@ def box_statics(tree: PyTree, name: str) -> PyTree:
         return tree
     leaves, structure = jax.tree.flatten(tree)
     for i, leaf in enumerate(leaves):
+        if not static[i]:
+            continue
         try:
-            leaves[i] = Static(leaf) if static[i] else leaf
+            leaves[i] = Static(leaf)
         except Changeable as changeable:
             path, _ = jax.tree.leaves_with_path(tree)[i]
             raise changeable.refusal(name + keystr(path)) from None
@@ -94,17 +97,20 @@ def has_ties(tree: PyTree) -> bool:
 # These recur through arguments, as a recursive closure would keep the arrays alive in a cycle.
 def box_ties(tree: PyTree, seen: dict[int, tuple[int, object]] | None = None) -> PyTree:
     """Replaces each repeat of a mutable node."""
-    seen = {} if seen is None else seen
+    if seen is None:
+        seen = {}
     if _is_mutable(tree):
         if id(tree) in seen:
-            return Tie(seen[id(tree)][0])
+            number, _ = seen[id(tree)]
+            return Tie(number)
         seen[id(tree)] = len(seen), tree  # the node is kept, so that its id isn't reused
     return _map_children(functools.partial(box_ties, seen=seen), tree)
 
 
 def unbox_ties(tree: PyTree, nodes: list[object] | None = None) -> PyTree:
     """The inverse of `box_ties`."""
-    nodes = [] if nodes is None else nodes
+    if nodes is None:
+        nodes = []
     if type(tree) is Tie:
         return nodes[tree.first]
     unbox_child = functools.partial(unbox_ties, nodes=nodes)
@@ -124,9 +130,12 @@ def unbox(tree: PyTree) -> PyTree:
 def map_arrays(fun: Callable[[KeyPath, jax.Array], object], tree: PyTree, name: str) -> PyTree:
     """A new `tree` with `fun(path, leaf)` for each leaf that isn't static. Ties stay tied."""
     tied = has_ties(tree)
-    boxed = box_statics(box_ties(tree) if tied else tree, name)
-    result = unbox_statics(jax.tree.map_with_path(fun, boxed))
-    return unbox_ties(result) if tied else result
+    if tied:
+        tree = box_ties(tree)
+    result = unbox_statics(jax.tree.map_with_path(fun, box_statics(tree, name)))
+    if tied:
+        return unbox_ties(result)
+    return result
 
 
 def array_names(tree: PyTree, seen: set[int]) -> Iterator[str]:
@@ -136,11 +145,14 @@ def array_names(tree: PyTree, seen: set[int]) -> Iterator[str]:
             yield keystr(path)
         elif id(x) not in seen:
             seen.add(id(x))
-            yield from (keystr((*path, *inner[1:])) for inner, _ in jax.tree.leaves_with_path(x))
+            for inner, _ in jax.tree.leaves_with_path(x):
+                yield keystr((*path, *inner[1:]))
 
 
 def _map_children(fun: Callable[[PyTree], PyTree], node: PyTree) -> PyTree:
-    return node if is_leaf(node) else jax.tree.map(fun, node, is_leaf=lambda x: x is not node)
+    if is_leaf(node):
+        return node
+    return jax.tree.map(fun, node, is_leaf=lambda x: x is not node)
 
 
 def _is_mutable(node: object) -> bool:

@@ -3,11 +3,14 @@
 An NNX transform gives every Variable a new tracer, even one that it has only read.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 
 from stateops._core import compat
+
+# The primitives that just run their one jaxpr on their operands.
+_CALLS = ("jit", "remat2", "closed_call", "eval_jaxpr", "in_place", "shard_map")
 
 
 class Source(NamedTuple):
@@ -19,16 +22,19 @@ class Source(NamedTuple):
 
 def sources(jaxpr: Jaxpr | ClosedJaxpr) -> list[Source | None]:
     """The source of each output, or `None` for one that is computed."""
-    body: Any = jaxpr if hasattr(jaxpr, "invars") else jaxpr.jaxpr
+    body = compat.open_jaxpr(jaxpr)
     known: dict[int, Source] = {}
     for i, var in enumerate(body.invars):
         known[id(var)] = Source(i, tuple(range(getattr(var.aval, "ndim", 0))))
     for eqn in body.eqns:
         if not any(id(var) in known for var in eqn.invars):
             continue
-        for var, step in zip(eqn.outvars, _through(eqn), strict=True):
-            if step and (before := known.get(id(eqn.invars[step.input]))):
-                known[id(var)] = Source(before.input, tuple(before.axes[i] for i in step.axes))
+        for var, source in zip(eqn.outvars, _through(eqn), strict=True):
+            if source is None:
+                continue
+            operand = known.get(id(eqn.invars[source.input]))
+            if operand is not None:
+                known[id(var)] = Source(operand.input, tuple(operand.axes[i] for i in source.axes))
     return [known.get(id(var)) for var in body.outvars]
 
 
@@ -47,8 +53,8 @@ def _through(eqn: JaxprEqn) -> list[Source | None]:
         return [_shifted(x, params["cond_nconsts"]) for x in carried]
     if name == "cond":
         results = zip(*map(sources, params["branches"]), strict=True)
-        return [_shifted(x[0], 1) if len(set(x)) == 1 else None for x in results]
-    if name in ("jit", "remat2", "closed_call", "eval_jaxpr", "in_place", "shard_map"):
+        return [_shifted(_agreed(x), 1) for x in results]  # operand 0 chooses the branch
+    if name in _CALLS:
         (body,) = jaxprs_in_params(params)
         return sources(body)
     return [None] * len(eqn.outvars)
@@ -56,10 +62,19 @@ def _through(eqn: JaxprEqn) -> list[Source | None]:
 
 def _carried(found: list[Source | None], first: int) -> list[Source | None]:
     """Those of a loop's carries, the first of which is input `first`, that no iteration changes."""
-    return [
-        x if x and x == Source(first + i, tuple(sorted(x.axes))) else None
-        for i, x in enumerate(found)
-    ]
+    unchanged: list[Source | None] = []
+    for position, source in enumerate(found, first):
+        if source is not None and source == Source(position, tuple(sorted(source.axes))):
+            unchanged.append(source)
+        else:
+            unchanged.append(None)
+    return unchanged
+
+
+def _agreed(by_branch: tuple[Source | None, ...]) -> Source | None:
+    if len(set(by_branch)) != 1:
+        return None
+    return by_branch[0]
 
 
 def _stacked(source: Source | None, first_scanned: int) -> Source | None:
@@ -69,4 +84,6 @@ def _stacked(source: Source | None, first_scanned: int) -> Source | None:
 
 
 def _shifted(source: Source | None, by: int) -> Source | None:
-    return source and Source(source.input + by, source.axes)
+    if source is None:
+        return None
+    return Source(source.input + by, source.axes)

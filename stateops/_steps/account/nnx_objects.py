@@ -2,7 +2,7 @@
 
 import traceback
 import weakref
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 
@@ -41,11 +41,17 @@ def forbid_writes(x: Any, message: str, lifetime: object) -> None:
     object.__setattr__(holder, "_trace_state", guard)
 
 
+class _TraceState(Protocol):
+    def is_valid(self) -> bool: ...
+
+
 class _Guard:
     """Stands in for the `TraceState` that NNX consults before each write."""
 
-    def __init__(self, state: Any, message: str, lifetime: weakref.ref[object]) -> None:
-        self._state, self._message, self._lifetime = state, message, lifetime
+    def __init__(self, state: _TraceState, message: str, lifetime: weakref.ref[object]) -> None:
+        self._state = state
+        self._message = message
+        self._lifetime = lifetime
 
     def is_valid(self) -> bool:
         if self._lifetime() is not None and not _in_a_transform():

@@ -16,12 +16,15 @@ import logging
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr
+
+Key = TypeVar("Key")
+Kind = TypeVar("Kind")
 
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
@@ -41,6 +44,11 @@ _DEAD_ENDS = (
 _IMMUTABLE = (tuple, types.MethodType)
 
 
+def _is_really(x: object, kind: type[Kind]) -> TypeGuard[Kind]:
+    """`isinstance`, without asking `x` for its `__class__`, which a proxy may fake."""
+    return issubclass(type(x), kind)
+
+
 class References:
     """The `wanted` values that can be reached from the list `roots`, and what holds each.
 
@@ -53,8 +61,8 @@ class References:
         found: Each wanted value, once.
     """
 
-    def __init__(self, roots: list[Any], wanted: Callable[[object], bool], package: str) -> None:
-        self.found: list[Any] = []
+    def __init__(self, roots: list[object], wanted: Callable[[object], bool], package: str) -> None:
+        self.found: list[object] = []
         self._package = package
         self._holders: dict[int, list[object]] = collections.defaultdict(list)
         seen: dict[int, object] = {}
@@ -87,53 +95,62 @@ class References:
         for holder in editable.values():
             replacing.edit(holder)
 
-    def _edges(self, x: Any) -> Iterator[tuple[object, object]]:
+    def _edges(self, x: object) -> Iterator[tuple[object, object]]:
         """Each object that `x` leads to, after the one that holds it."""
         if type(x) is types.FunctionType:
             held: Iterable[object] = (x.__closure__, x.__defaults__, x.__kwdefaults__, vars(x))
             if self._is_users(x.__globals__):
                 yield from self._named(x.__globals__, _names(x.__code__), set())
-        elif issubclass(type(x), type):
+        elif _is_really(x, type):
             module = sys.modules.get(x.__module__)
-            is_users = module is None or self._is_users(vars(module))
-            held = (*vars(x).values(), *x.__bases__) if is_users else ()
+            if module is not None and not self._is_users(vars(module)):
+                return
+            held = (*vars(x).values(), *x.__bases__)
         else:
             held = gc.get_referents(x)
         # What the collector doesn't track can't hold an object of a Python class.
-        yield from ((x, item) for item in filter(gc.is_tracked, held))
+        for item in filter(gc.is_tracked, held):
+            yield x, item
 
     def _named(
-        self, scope: dict[str, Any], names: list[str], visited: set[int]
+        self, scope: dict[str, object], names: list[str], visited: set[int]
     ) -> Iterator[tuple[object, object]]:
         """The globals with one of `names`, also in the user's modules that those lead to."""
         visited.add(id(scope))
-        for x in (scope[name] for name in names if name in scope):
-            if not issubclass(type(x), types.ModuleType):
+        for name in names:
+            if name not in scope:
+                continue
+            x = scope[name]
+            if not _is_really(x, types.ModuleType):
                 yield scope, x
             elif id(vars(x)) not in visited and self._is_users(vars(x)):
                 yield from self._named(vars(x), names, visited)
 
-    def _is_users(self, scope: dict[str, Any]) -> bool:
+    def _is_users(self, scope: dict[str, object]) -> bool:
         """Whether these are the globals of a script, a notebook or a module of the user's."""
         package = str(scope.get("__name__")).partition(".")[0]
         if package == "__main__" or (package == self._package and package != "jax"):
             return True
         if scope.get("__file__") is None:
             return package not in sys.builtin_module_names
-        return not scope["__file__"].startswith(_LIBRARIES)
+        return not str(scope["__file__"]).startswith(_LIBRARIES)
 
 
 def _names(code: types.CodeType) -> list[str]:
     """The names of globals and of attributes that `code` and the functions inside it use."""
-    inner = (x for x in code.co_consts if isinstance(x, types.CodeType))
-    return [*code.co_names, *(name for x in inner for name in _names(x))]
+    names = list(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            names += _names(constant)
+    return names
 
 
 class _Replacing:
     """Edits holders. It goes around their own methods, since to them nothing has changed."""
 
     def __init__(self, new: dict[int, object], stale: dict[int, object]) -> None:
-        self._new, self._stale = new, stale
+        self._new = new  # by the id of what each replaces
+        self._stale = stale  # the tuples and methods that must be made anew, by their ids
 
     def edit(self, holder: Any) -> None:
         kind = type(holder)
@@ -145,7 +162,9 @@ class _Replacing:
             for key, x in self._changed(dict.items(holder)):
                 dict.__setitem__(holder, key, x)
         elif issubclass(kind, list | collections.deque):
-            base: Any = list if issubclass(kind, list) else collections.deque
+            base: type[MutableSequence[object]] = (
+                list if issubclass(kind, list) else collections.deque
+            )
             for i, x in self._changed(enumerate(base.__iter__(holder))):
                 base.__setitem__(holder, i, x)
         elif kind is types.CellType:
@@ -169,10 +188,15 @@ class _Replacing:
                     with contextlib.suppress(AttributeError):  # it isn't set
                         slot.__set__(holder, self._renewed(slot.__get__(holder)))
 
-    def _changed(self, items: Iterable[tuple[Any, object]]) -> list[tuple[Any, object]]:
-        return [(key, new) for key, x in items if (new := self._renewed(x)) is not x]
+    def _changed(self, items: Iterable[tuple[Key, object]]) -> list[tuple[Key, object]]:
+        changed = []
+        for key, old in items:
+            new = self._renewed(old)
+            if new is not old:
+                changed.append((key, new))
+        return changed
 
-    def _renewed(self, x: Any) -> Any:
+    def _renewed(self, x: object) -> object:
         if id(x) in self._stale and id(x) not in self._new:
             self._new[id(x)] = self._rebuilt(x)
         return self._new.get(id(x), x)

@@ -26,12 +26,13 @@ def staged(
     `fun` gets the arguments themselves, so the arrays that it reads are constants of the jaxpr.
     The outputs are the arrays that it has returned or stored, which are then put in their places.
     """
-    outer, checks_leaks = compat.current_trace(), jax.check_tracer_leaks.value
-    roots: list[Any] = [None, args, kwargs, fun]
+    outer = compat.current_trace()
+    checks_leaks = jax.check_tracer_leaks.value
+    roots: list[Any] = [None, args, kwargs, fun]  # the first will be the result
     searches: list[References] = []
     errors: list[Exception] = []
 
-    def run() -> list[jax.Array]:
+    def run() -> list[object]:
         inner = compat.current_trace()
         try:
             with compat.passing_for(outer, inner), jax.check_tracer_leaks(checks_leaks):
@@ -50,11 +51,13 @@ def staged(
     return roots[0]
 
 
-def _is_value_of(trace: jax.core.Trace, x: Any) -> bool:
+def _is_value_of(trace: jax.core.Trace, x: object) -> bool:
     """Whether `x` is a tracer that can be returned. A `Ref` can't outlive its trace."""
-    return compat.belongs_to(x, trace) and not isinstance(x.aval, jax.ref.AbstractRef)
+    return compat.belongs_to(x, trace) and not isinstance(jax.typeof(x), jax.ref.AbstractRef)
 
 
 def _package(fun: Callable[..., object]) -> str:
-    fun = inspect.unwrap(fun.func if isinstance(fun, functools.partial) else fun)
-    return str(getattr(fun, "__module__", "")).partition(".")[0]
+    if isinstance(fun, functools.partial):
+        fun = fun.func
+    module = getattr(inspect.unwrap(fun), "__module__", "")
+    return str(module).partition(".")[0]

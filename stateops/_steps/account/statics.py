@@ -23,7 +23,8 @@ class Changeable(Exception):
 
     def __init__(self, path: str, value: object) -> None:
         super().__init__(path)
-        self.path, self.kind = path, type(value).__name__
+        self.path = path
+        self.kind = type(value).__name__
 
     def refusal(self, name: str) -> TypeError:
         """The error for the user, who knows the whole value as `name`."""
@@ -59,7 +60,9 @@ def fingerprint(value: object, path: str = "") -> object:
     if isinstance(value, frozenset):
         return kind, frozenset(fingerprint(item, f"{path}{{...}}") for item in value)
     if callable(value) and hasattr(value, "__name__"):  # a builtin, or a wrapped function
-        return (kind, value) if isinstance(value, Hashable) else id(value)
+        if isinstance(value, Hashable):
+            return kind, value
+        return id(value)
     if _is_a_value(value):
         try:
             return kind, hash(value), value  # if it changes after all, so does the hash
@@ -91,8 +94,8 @@ def _frozen(field: object) -> object:
     """What a linen module's field holds now. Linen freezes a list or a dict before it uses one."""
     if isinstance(field, dict):
         return dict, *((key, _frozen(item)) for key, item in field.items())
-    if type(field) in (list, tuple):
-        return tuple(map(_frozen, field))  # type: ignore[call-overload]
+    if type(field) is list or type(field) is tuple:
+        return tuple(map(_frozen, field))
     return field
 
 

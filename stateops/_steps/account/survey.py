@@ -1,21 +1,21 @@
 """A description of Python objects by path, from which any change to them can be found and named."""
 
 import argparse
-import copy
 import dataclasses
 import functools
-import operator
 import sys
 import types
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from stateops._core.trees import is_leaf, is_static
+from stateops._core.types import PyTree
 from stateops._steps.account import nnx_objects
 from stateops._steps.account.statics import Changeable, fingerprint
+from stateops._steps.account.watch import Container, Slots, Watch
 
 _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct, jax.Ref)
 _ARRAY = "an array"
@@ -33,7 +33,9 @@ def differences(old: Outline, new: Outline) -> Iterator[str]:
 
 def key_text(key: Hashable) -> str:
     """How an attribute or an item appears in a path."""
-    return f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]"
+    if isinstance(key, str) and key.isidentifier():
+        return f".{key}"
+    return f"[{key!r}]"
 
 
 class Survey:
@@ -55,11 +57,12 @@ class Survey:
         self, roots: Mapping[str, object], *, values: bool = True, plain: bool = False
     ) -> None:
         self.outline: Outline = {}
-        self.arrays: dict[str, Any] = {}
-        self.objects: dict[str, Any] = {}
+        self.arrays: dict[str, Any] = {}  # each is one of `_ARRAYS`
+        self.objects: dict[str, object] = {}
         self.owners: dict[str, object] = {}
         self.watch = Watch()
-        self._values, self._plain = values, plain
+        self._values = values
+        self._plain = plain
         self._first_paths: dict[int, str] = {}
         self._open: set[int] = set()  # the containers around the one being visited
         self._open_records = 0  # how many of those aren't pytrees
@@ -70,7 +73,7 @@ class Survey:
         """The paths at which `later` has another array."""
         return (path for path, x in self.arrays.items() if later.arrays.get(path, x) is not x)
 
-    def _visit(self, x: Any, path: str, owner: object) -> bool:
+    def _visit(self, x: PyTree, path: str, owner: object) -> bool:
         """Records `x`, and returns whether any equal value could stand in for it."""
         if owner is not None:
             self.owners[path] = owner
@@ -79,18 +82,21 @@ class Survey:
         elif isinstance(x, _ARRAYS) and self._open_records:
             self.outline[path] = _Leaf(x)  # it isn't traced, so it is compiled in
         elif isinstance(x, _ARRAYS):
-            self.outline[path], self.arrays[path] = _ARRAY, x
+            self.outline[path] = _ARRAY
+            self.arrays[path] = x
         elif isinstance(x, set):
             self.outline[path] = self.watch.container(x)
         elif x is None or (is_leaf(x) and not (self._plain and _is_record(x))):
             self.outline[path] = _Leaf(x)
             return True
+        elif is_leaf(x):  # a record
+            self.outline[path] = type(x)
+            self._open_records += 1
+            self._visit_children(x, path, owner)
+            self._open_records -= 1
         else:
             self.outline[path] = type(x)
-            is_record = is_leaf(x)
-            self._open_records += is_record
             self._visit_children(x, path, owner)
-            self._open_records -= is_record
         return False
 
     def _visit_object(self, x: Any, path: str) -> None:
@@ -108,7 +114,7 @@ class Survey:
         if self._values:
             self._visit(x.get_raw_value(), f"{path}.value", x)
 
-    def _visit_children(self, x: Any, path: str, owner: object) -> None:
+    def _visit_children(self, x: object, path: str, owner: object) -> None:
         if id(x) in self._open:
             return
         self._open.add(id(x))
@@ -116,50 +122,21 @@ class Survey:
             for key, child in zip(getattr(x, "_fields", range(len(x))), x, strict=True):
                 self._visit(child, path + key_text(key), owner)
         else:
-            parent = x if isinstance(x, list | dict) else _attributes(x)
-            held = self.watch.container(parent)
-            for key, child in held.items() if isinstance(held, dict) else enumerate(held):
-                # NNX's own paths don't tell the keys of a dict from attributes.
-                text = f"[{key!r}]" if parent is x and owner is None else key_text(key)
-                if not _is_incidental(x, key) and not self._visit(child, path + text, owner):
-                    self.watch.child(parent, key, child)
+            self._visit_mutable_children(x, path, owner)
         self._open.remove(id(x))
 
-
-class Watch:
-    """Tells, in loops that run in C, that a new survey would find the same.
-
-    It doesn't look inside Variables, and doesn't keep a surveyed object itself alive.
-    """
-
-    def __init__(self) -> None:
-        # Each list, set, dict and `__dict__`, and a shallow copy of it.
-        self._live: list[object] = []
-        self._copies: list[object] = []
-        # Where an equal child isn't enough: `parent[key]` must be `child` itself.
-        self._parents: list[Any] = []
-        self._keys: list[Hashable] = []
-        self._children: list[object] = []
-
-    def container(self, live: Any) -> Any:
-        """Watches `live`, and returns a copy of it."""
-        self._live.append(live)
-        self._copies.append(live[:] if isinstance(live, _Slots) else copy.copy(live))
-        return self._copies[-1]
-
-    def child(self, parent: object, key: Hashable, child: object) -> None:
-        """Watches that `parent[key]` stays `child`."""
-        self._parents.append(parent)
-        self._keys.append(key)
-        self._children.append(child)
-
-    def holds(self) -> bool:
-        """Whether nothing has changed. It may say no after a change that doesn't matter."""
-        try:
-            children = map(operator.getitem, self._parents, self._keys)
-            return all(map(operator.is_, children, self._children)) and self._live == self._copies
-        except (LookupError, TypeError, ValueError):  # gone, or replaced by what can't be compared
-            return False
+    def _visit_mutable_children(self, x: object, path: str, owner: object) -> None:
+        parent = _holder_of_children(x)
+        for key, child in _items(self.watch.container(parent)):
+            if _is_incidental(x, key):
+                continue
+            if parent is x and owner is None:
+                child_path = f"{path}[{key!r}]"
+            else:  # NNX's own paths don't tell the keys of a dict from attributes
+                child_path = path + key_text(key)
+            is_replaceable = self._visit(child, child_path, owner)
+            if not is_replaceable:
+                self.watch.child(parent, key, child)
 
 
 class _Leaf:
@@ -183,24 +160,19 @@ class _Leaf:
             return False
 
 
-class _Slots:
-    """A live list of the children of a pytree node that has no `__dict__`."""
-
-    def __init__(self, node: object) -> None:
-        self._node = node
-
-    def __getitem__(self, index: int | slice) -> object:
-        return list(jax.tree_util.flatten_one_level(self._node)[0])[index]
-
-    def __eq__(self, other: object) -> bool:
-        return self[:] == other
-
-
-def _attributes(x: object) -> dict[str, object] | _Slots:
+def _holder_of_children(x: object) -> Container | Slots:
+    if isinstance(x, list | dict):
+        return x
     attributes = getattr(x, "__dict__", None)
     if attributes is not None and (attributes or is_leaf(x)):
         return attributes
-    return _Slots(x)
+    return Slots(x)
+
+
+def _items(container: Container) -> Iterable[tuple[Hashable, object]]:
+    if isinstance(container, dict):
+        return container.items()
+    return enumerate(container)
 
 
 def _is_incidental(x: object, key: Hashable) -> bool:

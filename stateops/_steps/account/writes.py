@@ -40,12 +40,15 @@ class ReadOnly:
         """The changes since then that don't reach the caller through `result`."""
         if not self._arguments:
             return Writes([], {})
-        before, after = self._before, Survey(self._arguments)
+        before = self._before
+        after = Survey(self._arguments)
         returned = set(map(id, Survey({"result": result}).objects.values()))
 
         def is_lost(path: str) -> bool:
             owner = after.owners.get(path, before.owners.get(path))
-            return path.startswith(self._strict) if owner is None else id(owner) not in returned
+            if owner is None:
+                return path.startswith(self._strict)
+            return id(owner) not in returned
 
         certain = list(filter(is_lost, differences(before.outline, after.outline)))
         replaced = filter(is_lost, before.replaced_arrays(after))

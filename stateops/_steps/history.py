@@ -44,14 +44,14 @@ class Version:
     @classmethod
     def of(cls, state: PyTree, steps: int, is_lent: bool = False) -> "Version":
         """The version that is `state`, whose containers nobody else may have."""
-        return cls(
-            None, steps, getattr(type(state), "_make", type(state)), [], is_lent, None, state
-        )
+        join = getattr(type(state), "_make", type(state))
+        return cls(None, steps, join, successors=[], is_lent=is_lent, _state=state)
 
     @property
     def state(self) -> PyTree:
         """The pytree."""
-        if (outputs := self.outputs) is not None:
+        outputs = self.outputs
+        if outputs is not None:
             states, leaves = packed.unpack_states(outputs)
             if leaves:
                 ledger.record(leaves, packed.label_of(outputs).signature)
@@ -80,8 +80,11 @@ class Version:
         """Has a program run, and add its outputs, only if this is still the current version."""
         results: list[Packed] = []
         successors = self.successors
-        then, is_current = map(successors.extend, [results]), map(operator.not_, [successors])
-        return Landing(results, then, is_current, 0 if self.is_lent else None)
+        then = map(successors.extend, [results])
+        is_current = map(operator.not_, [successors])
+        if self.is_lent:
+            return Landing(results, then, is_current, 0)
+        return Landing(results, then, is_current)
 
     def follow_with(self, states: Sequence[PyTree]) -> None:
         """Adds the version that a step has made, given the next value of each state argument."""
@@ -91,4 +94,6 @@ class Version:
         self.successors.append(Version.of(state, self.steps + 1, is_lent))
 
     def _joined(self, states: Sequence[PyTree]) -> PyTree:
-        return states[0] if len(states) == 1 else self.join(states)
+        if len(states) == 1:
+            return states[0]
+        return self.join(states)
