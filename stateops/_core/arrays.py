@@ -1,6 +1,7 @@
 """Turning what users pass into strongly typed arrays, without changing a value."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from stateops._core.tracing import is_known
-from stateops._core.types import ArrayInput
+from stateops._core.types import ArrayInput, Shape, Shaped, Typed
 
 # From this size, copying an array costs more than dispatching a step.
 LARGE_BYTES = 64 << 10
@@ -18,10 +19,17 @@ LARGE_BYTES = 64 << 10
 # The dtypes that exist only with `jax_enable_x64`.
 NEED_X64 = frozenset({"int64", "uint64", "float64", "complex128"})
 
-_KINDS = ((jnp.bool_, bool), (jnp.integer, int), (jnp.floating, float), (jnp.inexact, complex))
+# The Python type of the numbers in each family of dtypes. Each promotes to those after it.
+_FAMILIES: dict[type, DTypeLike] = {
+    bool: jnp.bool_,
+    int: jnp.integer,
+    float: jnp.floating,
+    complex: jnp.inexact,
+}
+_KINDS = tuple(_FAMILIES)
 
 
-def describe(x: Any) -> str:
+def describe(x: Typed) -> str:
     """The type of an array for a message, such as `float32[2, 3]`."""
     return f"{x.dtype}{list(x.shape)}"
 
@@ -33,12 +41,12 @@ def is_numbers(value: object) -> bool:
     return isinstance(value, int | float | complex) and not isinstance(value, np.generic)
 
 
-def has_tracer(value: Any) -> bool:
+def has_tracer(value: object) -> bool:
     """Whether `value`, an array or nested lists of them, is traced in any part."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
-def is_key(x: Any) -> bool:
+def is_key(x: object) -> bool:
     """Whether `x` holds PRNG keys."""
     return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
@@ -57,84 +65,113 @@ def require_alive(x: Array, name: str) -> None:
         )
 
 
-def require_fields_alive(container: Any) -> None:
+def require_fields_alive(container: object) -> None:
     """Refuses a dataclass that holds such an array."""
     for path, leaf in jax.tree.leaves_with_path(container):
         require_alive(leaf, f"The {type(container).__name__}'s {jax.tree_util.keystr(path)[1:]}")
 
 
-def broadcasts_to(x: Any, shape: tuple[int, ...]) -> bool:
+def broadcasts_to(x: Shaped, shape: Shape) -> bool:
     """Whether the array `x` broadcasts to exactly `shape`."""
     pairs = zip(x.shape[::-1], shape[::-1], strict=False)
     return x.ndim <= len(shape) and all(n in (1, size) for n, size in pairs)
 
 
-def on_host(value: Any, name: str) -> tuple[np.ndarray, type]:
+def on_host(value: object, name: str) -> tuple[np.ndarray, type]:
     """Returns `value` in NumPy, and the Python type of its numbers.
 
     Python numbers stay objects, because NumPy would round a list of large integers to floats.
     """
     if isinstance(value, Array):
         require_alive(value, name)
-    if hasattr(value, "dtype") and not hasattr(value, "shape"):  # such as a cache
+    if not hasattr(value, "dtype"):
+        host = np.asarray(value, dtype=object)
+    elif hasattr(value, "shape"):
+        host = np.asarray(value)
+    else:  # such as a cache
         raise TypeError(f"{name} must be an array; got a {type(value).__name__}.")
-    host = np.asarray(value, dtype=None if hasattr(value, "dtype") else object)
-    if host.dtype != object:
-        kinds = {kind_of(host.dtype)}
-    else:
-        samples = {type(item): item for item in host.flat}.values()
-        if any(np.ndim(item) for item in samples):
-            raise ValueError(f"{name} has rows of different lengths; it must be rectangular.")
-        kinds = {kind_of(getattr(item, "dtype", type(item))) for item in samples} or {float}
+    kinds = _kinds_in(host, name)
     if None in kinds:
         raise TypeError(f"{name} must be an array, a list of numbers or a number; got {value!r}.")
-    return host, next(kind for _, kind in reversed(_KINDS) if kind in kinds)
+    widest = next(kind for kind in reversed(_KINDS) if kind in kinds)
+    return host, widest
 
 
-def kind_of(dtype: Any) -> type | None:
+def _kinds_in(host: np.ndarray, name: str) -> set[type | None]:
+    """The `kind_of` each element of `host`."""
+    if host.dtype != object:
+        return {kind_of(host.dtype)}
+    if not host.size:
+        return {float}
+    one_of_each_type = {type(item): item for item in host.flat}.values()
+    if any(np.ndim(item) for item in one_of_each_type):
+        raise _ragged_error(name)
+    return {kind_of(getattr(item, "dtype", type(item))) for item in one_of_each_type}
+
+
+def _ragged_error(name: str) -> ValueError:
+    return ValueError(f"{name} has rows of different lengths; it must be rectangular.")
+
+
+def kind_of(dtype: DTypeLike) -> type | None:
     """The Python type of the numbers in a dtype, or `None` if it holds no numbers."""
     if isinstance(dtype, type):
-        return next((kind for _, kind in _KINDS if issubclass(dtype, kind)), None)
-    return next((kind for family, kind in _KINDS if jnp.issubdtype(dtype, family)), None)
+        return next((kind for kind in _KINDS if issubclass(dtype, kind)), None)
+    for kind, family in _FAMILIES.items():
+        if jnp.issubdtype(dtype, family):
+            return kind
+    return None
 
 
 def cast(host: np.ndarray, dtype: DTypeLike, name: str) -> np.ndarray:
     """A private copy of `host` in `dtype`. Floats may round; nothing may wrap or overflow."""
-    wanted, dtype = np.dtype(dtype), jax.dtypes.canonicalize_dtype(dtype)
-    if host.dtype == dtype:
+    wanted = np.dtype(dtype)
+    stored = jax.dtypes.canonicalize_dtype(dtype)
+    if host.dtype == stored:
         return host.copy()
     with np.errstate(all="ignore"):
-        if jnp.issubdtype(dtype, jnp.integer):
-            info = jnp.iinfo(dtype)
-            # Python compares integers with floats exactly; NumPy rounds the integer first.
-            exact = host if host.dtype.kind in "iuO" else host.astype(np.float64).astype(object)
-            bad = ~np.asarray((exact >= info.min) & (exact <= info.max) & (exact % 1 == 0))
-            result = np.where(bad, 0, exact).astype("i8" if info.min else "u8").astype(dtype)
-        elif dtype == np.bool_:
-            return host.astype(dtype)
+        if stored == np.bool_:
+            return host.astype(stored)
+        if jnp.issubdtype(stored, jnp.integer):
+            result, bad = _cast_to_integers(host, stored)
         else:
-            try:
-                wide = host.astype(np.complex128 if dtype.kind == "c" else np.float64)
-            except OverflowError:
-                raise ValueError(f"{name} has an integer that {dtype} can't hold.") from None
-            result = wide.astype(dtype)
-            # Some narrow floats have no infinity or NaN, and saturate instead.
-            floats = jnp.finfo(dtype)
-            huge = np.isfinite(wide) & (
-                abs(wide.real) / (1 + float(floats.eps)) > float(floats.max)
-            )
-            bad = huge | (np.isinf(wide) != np.isinf(result)) | (np.isnan(wide) != np.isnan(result))
-    if bad.any():
+            result, bad = _cast_to_floats(host, stored, name)
+    if not bad.any():
+        return result
+    if wanted == stored:
         fix = "Use a dtype that can."
-        if wanted != dtype:
-            fix = (
-                f'JAX stores {wanted} as {dtype} unless jax.config.update("jax_enable_x64", True).'
-            )
-        raise ValueError(f"{name} has the value {host[bad][0]}, which {dtype} can't hold. {fix}")
-    return result
+    else:
+        fix = f'JAX stores {wanted} as {stored} unless jax.config.update("jax_enable_x64", True).'
+    raise ValueError(f"{name} has the value {host[bad][0]}, which {stored} can't hold. {fix}")
 
 
-def as_array(value: Any, name: str, prefer: DTypeLike | None = None) -> Array:
+def _cast_to_integers(host: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """`host` in `dtype`, and which of its elements don't fit."""
+    info = jnp.iinfo(dtype)
+    exact = host
+    if host.dtype.kind not in "iuO":
+        # Python compares integers with floats exactly; NumPy rounds the integer first.
+        exact = host.astype(np.float64).astype(object)
+    bad = ~np.asarray((exact >= info.min) & (exact <= info.max) & (exact % 1 == 0))
+    widest = np.int64 if info.min < 0 else np.uint64
+    return np.where(bad, 0, exact).astype(widest).astype(dtype), bad
+
+
+def _cast_to_floats(host: np.ndarray, dtype: np.dtype, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """As `_cast_to_integers`, for a real or complex `dtype`."""
+    try:
+        wide = host.astype(np.complex128 if dtype.kind == "c" else np.float64)
+    except OverflowError:
+        raise ValueError(f"{name} has an integer that {dtype} can't hold.") from None
+    result = wide.astype(dtype)
+    # Some narrow floats have no infinity or NaN, and saturate instead.
+    info = jnp.finfo(dtype)
+    huge = np.isfinite(wide) & (abs(wide.real) / (1 + float(info.eps)) > float(info.max))
+    changed = (np.isinf(wide) != np.isinf(result)) | (np.isnan(wide) != np.isnan(result))
+    return result, huge | changed
+
+
+def as_array(value: object, name: str, prefer: DTypeLike | None = None) -> Array:
     """Returns `value` as a strongly typed array, which never shares memory with NumPy's.
 
     Python numbers and weakly typed arrays take the dtype `prefer` where promotion allows.
@@ -143,18 +180,26 @@ def as_array(value: Any, name: str, prefer: DTypeLike | None = None) -> Array:
         return _stack(value, name, prefer)
     if isinstance(value, Array):
         require_alive(value, name)
-        if not jax.typeof(value).weak_type:
-            return value
-        if prefer is None or not _promotes(kind_of(value.dtype), prefer) or prefer == value.dtype:
-            return lax.convert_element_type(value, value.dtype)
-        if is_known(value):
-            cast(np.array(value), prefer, name)  # refuses what doesn't fit
-        return lax.convert_element_type(value, prefer)
+        if jax.typeof(value).weak_type:
+            return _strongly_typed(value, name, prefer)
+        return value
     host, kind = on_host(value, name)
-    dtype: Any = host.dtype
-    if host.dtype == object or getattr(value, "weak_type", False):
-        dtype = prefer if _promotes(kind if host.size else bool, prefer) else kind
+    dtype: DTypeLike
+    if host.dtype != object and not getattr(value, "weak_type", False):
+        dtype = host.dtype
+    elif prefer is not None and _promotes(kind if host.size else bool, prefer):
+        dtype = prefer  # an empty list counts as booleans, which promote to any number
+    else:
+        dtype = kind
     return jnp.asarray(cast(host, dtype, name))
+
+
+def _strongly_typed(weak: Array, name: str, prefer: DTypeLike | None) -> Array:
+    if prefer is None or not _promotes(kind_of(weak.dtype), prefer) or prefer == weak.dtype:
+        return lax.convert_element_type(weak, weak.dtype)
+    if is_known(weak):
+        cast(np.array(weak), prefer, name)  # refuses what doesn't fit
+    return lax.convert_element_type(weak, prefer)
 
 
 def known_or_traced(value: ArrayInput, name: str) -> tuple[Any, type | None]:
@@ -173,23 +218,27 @@ def as_buffer(value: ArrayInput, name: str) -> Array:
     return value
 
 
-def _stack(items: Any, name: str, prefer: Any) -> Array:
+def _stack(items: Sequence[object], name: str, prefer: DTypeLike | None) -> Array:
     """A list that holds arrays, item by item: converting it whole would wrap the numbers in it."""
-    typed = (x for x in jax.tree.leaves(items) if hasattr(x, "dtype"))
-    prefer = next((x.dtype for x in typed if not getattr(x, "weak_type", False)), prefer)
+    for leaf in jax.tree.leaves(items):
+        if hasattr(leaf, "dtype") and not getattr(leaf, "weak_type", False):
+            prefer = leaf.dtype
+            break
     arrays = [as_array(item, f"{name}[{i}]", prefer) for i, item in enumerate(items)]
     if len({x.shape for x in arrays}) > 1:
-        raise ValueError(f"{name} has rows of different lengths; it must be rectangular.")
+        raise _ragged_error(name)
     return jnp.stack(arrays)
 
 
-def _promotes(kind: type | None, dtype: Any) -> bool:
-    order = [kind for _, kind in _KINDS]
-    target = None if dtype is None else kind_of(dtype)
-    return kind in order and target in order and order.index(kind) <= order.index(target)
+def _promotes(kind: type | None, dtype: DTypeLike) -> bool:
+    """Whether Python numbers of this `kind` take `dtype` when they meet an array of it."""
+    target = kind_of(dtype)
+    if kind is None or target is None:
+        return False
+    return _KINDS.index(kind) <= _KINDS.index(target)
 
 
-def conform(value: ArrayInput, like: Any, name: str, like_name: str) -> Array:
+def conform(value: ArrayInput, like: Shaped, name: str, like_name: str) -> Array:
     """Returns `value` as an array with the shape and dtype of `like`, or refuses it."""
     array = as_array(value, name, like.dtype)
     mismatch = f"{name} is {describe(array)}, but {like_name} is {describe(like)}."
@@ -205,4 +254,9 @@ def conform(value: ArrayInput, like: Any, name: str, like_name: str) -> Array:
 def nbytes(x: Any) -> int:
     """The size of an array, or of its abstract value, in bytes."""
     bits = 8 * x.dtype.itemsize if is_key(x) else jax.dtypes.itemsize_bits(x.dtype)
-    return -(-math.prod(x.shape) * bits // 8)
+    return ceil_div(math.prod(x.shape) * bits, 8)
+
+
+def ceil_div(total: int, size: int) -> int:
+    """The number of parts of `size` that cover `total`."""
+    return -(-total // size)

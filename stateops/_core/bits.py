@@ -1,19 +1,26 @@
 """Moving narrow floats as integers, which XLA would otherwise widen and so alter their NaNs."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
+
+from stateops._core.types import PyTree
 
 
-def carrier(dtype: Any) -> Any:
+def carrier(dtype: np.dtype) -> np.dtype:
     """The dtype in which XLA moves values of `dtype` without touching their bits."""
-    if jnp.issubdtype(dtype, jnp.floating) and (bits := jnp.finfo(dtype).bits) in (8, 16):
-        return np.dtype(f"uint{bits}")
+    if jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits in (8, 16):
+        return unsigned(dtype)
     return dtype
+
+
+def unsigned(dtype: np.dtype) -> np.dtype:
+    """The unsigned integers that have as many bytes as `dtype`."""
+    return np.dtype(f"uint{8 * np.dtype(dtype).itemsize}")
 
 
 def has_bytes(dtype: np.dtype) -> bool:
@@ -21,7 +28,7 @@ def has_bytes(dtype: np.dtype) -> bool:
     return dtype.kind not in "bc" and jax.dtypes.itemsize_bits(dtype) % 8 == 0
 
 
-def view(x: Array, dtype: Any) -> Array:
+def view(x: Array, dtype: DTypeLike) -> Array:
     """The bits of `x` as `dtype`, which has the same width."""
     return x if x.dtype == dtype else lax.bitcast_convert_type(x, dtype)
 
@@ -40,8 +47,9 @@ def exactly(move: Callable[..., Array], *fixed: Array) -> Callable[..., Array]:
         return view(move(*fixed, *(view(x, carrier(dtype)) for x in arrays)), dtype)
 
     @on_bits.defjvp
-    def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
-        return on_bits(*primals), move(*primals[0], *tangents[1:])
+    def on_bits_jvp(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
+        fixed, *arrays = primals
+        return on_bits(fixed, *arrays), move(*fixed, *tangents[1:])
 
     def apply(*arrays: Array) -> Array:
         if carrier(arrays[0].dtype) == arrays[0].dtype:

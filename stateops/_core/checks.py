@@ -5,7 +5,7 @@ A `Rule` is written once, for NumPy and `jax.numpy` alike, and serves all three 
 
 import contextvars
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +18,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from stateops._core import compat
-from stateops._core.primitives import define_eager, lower_plain
+from stateops._core.primitives import BatchAxes, batch_in_front, define_eager, lower_plain
 from stateops._core.tracing import mesh_of
 
 # Index values: a NumPy array if they are known, and a JAX array if they aren't.
@@ -48,13 +48,16 @@ class Rule:
     """
 
     violations: Callable[..., Iterable[Violation]]
-    limits: tuple[Any, ...] = ()
+    limits: tuple[Hashable, ...] = ()
 
     def __call__(self, *arrays: Indices) -> None:
         """Raises `IndexError` for NumPy arrays, and calls `checkify.check` for traced ones."""
         known = are_known(*arrays)
-        for where, message, details in self.violations(np if known else jnp, *self.limits, *arrays):
-            if not np.size(where) or (known and not np.any(where)):
+        xp = np if known else jnp
+        for where, message, details in self.violations(xp, *self.limits, *arrays):
+            if not np.size(where):
+                continue
+            if known and not np.any(where):
                 continue
             i = where.argmax()
             fields = {"i": i} | {name: x.reshape(-1)[i] for name, x in details.items()}
@@ -111,17 +114,20 @@ def _run_rule(*arrays: Array, rule: Callable[..., None]) -> Sequence[Array]:
     return arrays
 
 
-def _batch_checkify(arrays: Sequence[Array], axes: Any, *, rule: Callable[..., None]) -> Any:
+def _batch_checkify(
+    arrays: Sequence[Array], axes: BatchAxes, *, rule: Callable[..., None]
+) -> tuple[Sequence[Array], BatchAxes]:
     return check_under_checkify(jax.vmap(rule, in_axes=tuple(axes)), *arrays), axes
 
 
-def _batch_host(vectors: Sequence[Array], axes: Any, *, rule: Rule) -> Any:
-    pairs = zip(vectors, axes, strict=True)
-    batched = (x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs)
+def _batch_host(vectors: Sequence[Array], axes: BatchAxes, *, rule: Rule) -> tuple[Array, None]:
+    batched = [batch_in_front(x, axis) for x, axis in zip(vectors, axes, strict=True)]
     return check_on_host(rule, *batched), None
 
 
-def _lower_host(ctx: mlir.LoweringRuleContext, *operands: Any, rule: Rule) -> Any:
+def _lower_host(
+    ctx: mlir.LoweringRuleContext, *operands: mlir.Value, rule: Rule
+) -> Sequence[mlir.Value]:
     if ctx.module_context.lowering_parameters.for_export:
         raise ValueError(_UNEXPORTABLE)
     mesh = mesh_of(*ctx.avals_in)
@@ -151,9 +157,10 @@ def _lower_host(ctx: mlir.LoweringRuleContext, *operands: Any, rule: Rule) -> An
         return [jax.pure_callback(on_host, jax.ShapeDtypeStruct((), bool), *indices)]
 
     def everywhere(*indices: Array) -> list[Array]:
-        axes, whole = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes), PartitionSpec()
+        axes = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
         if mesh.size == 1 or not axes:
             return on_device(*indices)
+        whole = PartitionSpec()
         return jax.shard_map(
             on_device, in_specs=whole, out_specs=whole, axis_names=axes, check_vma=False
         )(*indices)

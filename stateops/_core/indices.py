@@ -21,10 +21,13 @@ DropMode: TypeAlias = Literal["drop"] | None
 
 def check_option(value: object, name: str, options: Sequence[str | None]) -> None:
     """Refuses a `value` that isn't one of `options`."""
-    if value not in options:
-        *first, last = ("None" if x is None else f'"{x}"' for x in options)
-        listed = f"{'one of ' * (len(first) > 1)}{', '.join(first)} or {last}"
-        raise ValueError(f"{name} must be {listed}; got {value!r}.")
+    if value in options:
+        return
+    *first, last = ("None" if x is None else f'"{x}"' for x in options)
+    listed = f"{', '.join(first)} or {last}"
+    if len(options) > 2:
+        listed = f"one of {listed}"
+    raise ValueError(f"{name} must be {listed}; got {value!r}.")
 
 
 def check_mode(mode: DropMode) -> None:
@@ -39,13 +42,14 @@ def static_int(value: Any, name: str, least: int = 0, most: int | None = None) -
     if np.ndim(value) or kind_of(getattr(value, "dtype", type(value))) is not int:
         raise TypeError(f"{name} must be an integer; got {value!r}.")
     number = operator.index(value)
-    if number < least or (most is not None and number > most):
-        allowed = f"{least} or more" if most is None else f"from {least} to {most}"
-        raise ValueError(f"{name} must be {allowed}; got {number}.")
+    if most is None and number < least:
+        raise ValueError(f"{name} must be {least} or more; got {number}.")
+    if most is not None and not least <= number <= most:
+        raise ValueError(f"{name} must be from {least} to {most}; got {number}.")
     return number
 
 
-def static_size(value: Any, name: str, least: int = 0) -> int:
+def static_size(value: object, name: str, least: int = 0) -> int:
     """`value` as the size of an axis that int32 can index."""
     return static_int(value, name, least, MAX_INDEX - 1)
 
@@ -62,9 +66,10 @@ def read_integers(value: ArrayInput, name: str) -> Indices:
 def saturate(x: Indices) -> Indices:
     """`x` as int32. A larger value is clamped, so it stays out of range instead of wrapping."""
     if isinstance(x, np.ndarray):
-        wide = x if x.dtype in (object, np.uint64) else x.astype(np.int64)
-        least = 0 if wide.dtype == np.uint64 else -MAX_INDEX
-        return np.asarray(np.clip(wide, least, MAX_INDEX)).astype(np.int32)
+        if x.dtype not in (object, np.uint64):
+            x = x.astype(np.int64)
+        least = 0 if x.dtype == np.uint64 else -MAX_INDEX
+        return np.asarray(np.clip(x, least, MAX_INDEX)).astype(np.int32)
     info = jnp.iinfo(x.dtype)
     if info.max > MAX_INDEX:
         x = jnp.clip(x, max(info.min, -MAX_INDEX), MAX_INDEX)
@@ -89,18 +94,23 @@ def bounded_integers(
     if shape is not None and array.shape not in ((), shape):
         needs = f"a scalar or have shape {shape}" if shape else "a scalar"
         raise ValueError(f"{name} must be {needs}; got shape {array.shape}.")
-    return saturate(check(in_range(name, 0, most, why), array)[0])
+    (array,) = check(in_range(name, 0, most, why), array)
+    return saturate(array)
 
 
 def in_range(name: str, least: int, most: int, why: str) -> Rule:
     """The rule that every element is from `least` to `most`, for the reason `why`."""
     message = f"{name} must be from {least} to {most}, as {why}"
-    return Rule(_out_of_range, (least, most, message.replace("{", "{{").replace("}", "}}")))
+    template = message.replace("{", "{{").replace("}", "}}")
+    return Rule(_out_of_range, (least, most, template))
 
 
 def _out_of_range(
     xp: ModuleType, least: int, most: int, message: str, x: Indices
 ) -> Iterator[Violation]:
     exact = x if xp is np else saturate(x)
-    message += "; got {value}" + " at index {i}" * bool(x.ndim) + "."
+    if x.ndim:
+        message += "; got {value} at index {i}."
+    else:
+        message += "; got {value}."
     yield Violation(xp.asarray((exact < least) | (exact > most)), message, {"value": x})

@@ -16,13 +16,13 @@ from jax.extend.core import Primitive, set_current_trace
 from jax.extend.core.primitives import jit_p
 
 from stateops._core import compat, watching
+from stateops._core.types import Params, PyTree
 from stateops._core.watching import Watcher
 
-Params = dict[str, Any]
 # Takes the concrete operands of a `jit` and its parameters. Returns those, or others to run with.
 Editor = Callable[[Sequence[object], Params], Params]
 # Is told of each primitive before it runs. It may return a function to be given the results.
-Observer = Callable[[Primitive, Sequence[object], Params], Callable[[Any], None] | None]
+Observer = Callable[[Primitive, Sequence[object], Params], Callable[[PyTree], None] | None]
 
 # Like a loop, these run as a `jit` of themselves, which copies the whole array to write a part.
 _WRITES = ("dynamic_update_slice", "scatter")
@@ -30,7 +30,8 @@ _WRITES = ("dynamic_update_slice", "scatter")
 # Values of `compat.dispatch_key`. All traces here look alike to `jit`, whose cache would otherwise
 # run programs unseen. A program that has been seen runs as outside, so it isn't compiled again.
 # A block with only editors has those as its key, and caches the programs that they leave alone.
-_OBSERVED, _SEEN = "observed", None
+_OBSERVED = "observed"
+_SEEN = None
 
 
 @contextlib.contextmanager
@@ -80,7 +81,9 @@ class _Interceptor(jax.core.Trace):
         self, eager: jax.core.Trace, editors: list[Editor], observers: list[Observer]
     ) -> None:
         super().__init__()
-        self.eager, self.editors, self.observers = eager, editors, observers
+        self.eager = eager
+        self.editors = editors
+        self.observers = observers
 
     def process_primitive(
         self, primitive: Primitive, operands: Sequence[object], params: Params, /
@@ -116,7 +119,9 @@ class _Interceptor(jax.core.Trace):
         with unobserved():
             return any(edit(operands, params) is not params for edit in self.editors)
 
-    def process_custom_jvp_call(self, _: Primitive, fun: Any, *rest: Any, **options: Any) -> object:
+    def process_custom_jvp_call(
+        self, _: Primitive, fun: Any, *rest: Any, **options: object
+    ) -> object:
         with set_current_trace(self):
             return fun.call_wrapped(*rest[-1])  # the rules come before the operands
 
@@ -169,7 +174,8 @@ def _eager_when_asked() -> Watcher:
             compat.set_trace(trace.eager)
 
     def returning(_: FrameType) -> None:
-        if trace := vars(aside).pop("trace", None):
+        trace = vars(aside).pop("trace", None)
+        if trace:
             compat.set_trace(trace)
 
     return Watcher(compat.eagerness_test(), started, returning)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import jax
 from jax import Array
@@ -28,15 +27,17 @@ def fresh(x: Array) -> Array:
         else:
             # `device_put` in jax 0.10 mislabels its copy of a custom layout, which is then misread.
             (copy,) = updater(_copy, (placement_of(x),), donate=False)([x])
-    # `x` may be a view of NumPy's memory, which its owner is free to change once we return.
-    return copy.block_until_ready() if on_cpu(x) else copy
+    if on_cpu(x):
+        # `x` may be a view of NumPy's memory, which its owner is free to change once we return.
+        copy.block_until_ready()
+    return copy
 
 
 def _copy(arrays: list[Array]) -> list[Array]:
     return arrays
 
 
-def live_arrays(values: Iterable[Any]) -> list[Array]:
+def live_arrays(values: Iterable[object]) -> list[Array]:
     """Those of `values` that have buffers."""
     return [x for x in values if isinstance(x, Array) and not x.is_deleted()]
 

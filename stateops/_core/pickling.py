@@ -12,7 +12,7 @@ def pickle_as(path: str, cls: type) -> None:
     """Has pickles of instances of `cls` call it `path`, such as `"stateops:KVCache"`."""
 
     def reduce(x: Any) -> tuple[Any, ...]:
-        _, (_, *args), *state = x.__reduce_ex__(2)
+        _new, (_cls, *args), *state = x.__reduce_ex__(2)
         return new_instance, (path, *args), *state
 
     copyreg.pickle(cls, reduce)

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.layout import Format, Layout, with_layout_constraint
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from stateops._core import bits
 from stateops._core.arrays import is_key
@@ -30,10 +31,12 @@ class Placement:
         """What to give `jax.jit` so that an output lands here."""
         if not self.committed:
             return None
-        return self.sharding if self.layout is None else Format(self.layout, self.sharding)
+        if self.layout is None:
+            return self.sharding
+        return Format(self.layout, self.sharding)
 
 
-def placement_of(x: Any) -> Placement:
+def placement_of(x: object) -> Placement:
     """As much of the placement of `x` as JAX shows: under a trace, only explicit mesh axes."""
     if isinstance(x, jax.core.Tracer):
         sharding = jax.typeof(x).sharding
@@ -66,12 +69,11 @@ def place(x: Array, to: Placement) -> Array:
 
 def _move(x: Array, sharding: Sharding) -> Array:
     """`device_put`, bit for bit. A narrow float crosses devices as bits, in their own memory."""
-    if (
-        not (in_host_memory(x.sharding) or in_host_memory(sharding))
-        or bits.carrier(x.dtype) == x.dtype
-    ):
+    involves_host = in_host_memory(x.sharding) or in_host_memory(sharding)
+    if not involves_host or bits.carrier(x.dtype) == x.dtype:
         return bits.exactly(functools.partial(_put, sharding=sharding))(x)
-    here, there = (s.with_memory_kind("device") for s in (x.sharding, sharding))
+    here = x.sharding.with_memory_kind("device")
+    there = sharding.with_memory_kind("device")
     if here != there:
         x = _move(jax.device_put(x, here), there)
     return jax.device_put(x, sharding)
@@ -86,8 +88,10 @@ def _put(x: Array, sharding: Sharding) -> Array:
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
     if jnp.issubdtype(x.dtype, jnp.complexfloating):
         return lax.complex(_put(x.real, sharding), _put(x.imag, sharding))
-    unsigned = jnp.dtype(f"uint{8 * x.dtype.itemsize}") if x.dtype.itemsize >= 4 else x.dtype
-    return bits.view(jax.device_put(bits.view(x, unsigned), sharding), x.dtype)
+    if x.dtype.itemsize < 4:  # a narrow float comes here as its bits already
+        return jax.device_put(x, sharding)
+    as_integers = bits.view(x, bits.unsigned(x.dtype))
+    return bits.view(jax.device_put(as_integers, sharding), x.dtype)
 
 
 def has_custom_layout(x: Array) -> bool:
@@ -108,41 +112,65 @@ def in_host_memory(sharding: Sharding) -> bool:
 
 
 def _constrain(x: Array, to: Placement) -> Array:
-    sharding = to.sharding
-    if isinstance(sharding, NamedSharding) and (explicit := sharding.mesh.explicit_axes):
-        x = jax.sharding.reshard(x, _on_axes(sharding, explicit))
-        if any((automatic := _on_axes(sharding, sharding.mesh.auto_axes)).spec):
-            x = lax.with_sharding_constraint(x, automatic)
-    elif sharding is not None and sharding.num_devices == 1 and not hasattr(sharding, "mesh"):
-        x = jax.device_put(x, sharding)
-    elif sharding is not None:
-        if x.dtype in (jnp.uint8, jnp.uint16):
-            # If these are a narrow float's bits, XLA would otherwise move them as floats.
-            x = lax.optimization_barrier(x)
-        x = lax.with_sharding_constraint(x, sharding)
-    if sharding is not None and in_host_memory(sharding):
-        x = jax.device_put(x, sharding)  # a constraint doesn't move data to the host
+    """`place`, under a trace."""
+    if to.sharding is not None:
+        x = _constrain_sharding(x, to.sharding)
+        if in_host_memory(to.sharding):
+            x = jax.device_put(x, to.sharding)  # a constraint doesn't move data to the host
     if to.layout is None:
         return x
-    if sharding is not None:
+    if to.sharding is not None:
         return with_layout_constraint(x, to.layout)
     # With no sharding, a `jit` could return this layout in an uncommitted array, which JAX then
     # reads as row-major. The barriers keep it from the outputs, forward and transposed.
     return lax.optimization_barrier(with_layout_constraint(lax.optimization_barrier(x), to.layout))
 
 
-def _on_axes(sharding: NamedSharding, axes: tuple[Any, ...]) -> NamedSharding:
-    entries = (entry if isinstance(entry, tuple) else (entry,) for entry in sharding.spec)
-    spec = (tuple(axis for axis in entry if axis in axes) or None for entry in entries)
+def _constrain_sharding(x: Array, sharding: Sharding) -> Array:
+    if isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes:
+        x = jax.sharding.reshard(x, _on_axes(sharding, sharding.mesh.explicit_axes))
+        automatic = _on_axes(sharding, sharding.mesh.auto_axes)
+        if any(automatic.spec):
+            x = lax.with_sharding_constraint(x, automatic)
+        return x
+    if sharding.num_devices == 1 and not hasattr(sharding, "mesh"):
+        return jax.device_put(x, sharding)
+    if x.dtype in (jnp.uint8, jnp.uint16):
+        # If these are a narrow float's bits, XLA would otherwise move them as floats.
+        x = lax.optimization_barrier(x)
+    return lax.with_sharding_constraint(x, sharding)
+
+
+def _on_axes(sharding: NamedSharding, axes: tuple[Hashable, ...]) -> NamedSharding:
+    """`sharding`, as far as these mesh axes go."""
+    spec = []
+    for entry in sharding.spec:
+        kept = tuple(axis for axis in mesh_axes(entry) if axis in axes)
+        spec.append(kept or None)
     return sharding.update(spec=PartitionSpec(*spec))
 
 
-def named(spec: PartitionSpec, x: Any, name: str) -> NamedSharding:
+def mesh_axes(entry: Hashable) -> tuple[Hashable, ...]:
+    """The mesh axes that one entry of a `PartitionSpec` names."""
+    if entry is None:
+        return ()
+    if isinstance(entry, tuple):
+        return entry
+    return (entry,)
+
+
+def visible_sharding(x: Array | jax.ShapeDtypeStruct) -> Sharding:
+    """The sharding of `x` or, if it is traced, of its type."""
+    if isinstance(x, jax.core.Tracer):
+        return jax.typeof(x).sharding
+    return x.sharding
+
+
+def named(spec: PartitionSpec, x: Array, name: str) -> NamedSharding:
     """Puts `spec` on the current mesh or, where none is set, on the mesh of `x`."""
-    mesh: Any = concrete_mesh() if is_eager() else jax.sharding.get_abstract_mesh()
+    mesh: Mesh | AbstractMesh = concrete_mesh() if is_eager() else jax.sharding.get_abstract_mesh()
     if mesh.empty:
-        own = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else x.sharding
-        mesh = getattr(own, "mesh", mesh)
+        mesh = getattr(visible_sharding(x), "mesh", mesh)
     if mesh.empty:
         raise ValueError(
             f"{name} is {spec}, which needs a mesh, and none is set. "
@@ -154,6 +182,6 @@ def named(spec: PartitionSpec, x: Any, name: str) -> NamedSharding:
 def replicated(x: Array) -> Array:
     """`x` whole on each device, as far as explicit mesh axes go."""
     sharding = jax.typeof(x).sharding
-    return (
-        jax.sharding.reshard(x, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else x
-    )
+    if not any(sharding.spec):
+        return x
+    return jax.sharding.reshard(x, sharding.update(spec=PartitionSpec()))

@@ -1,24 +1,43 @@
 """What the library's own JAX primitives share."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
+
+# For each operand or result under `vmap`, the axis that is mapped, if any.
+BatchAxes: TypeAlias = Sequence[int | None]
+
+
+class AxisData(Protocol):
+    """What JAX tells a batching rule about the `vmap`."""
+
+    size: int
+    explicit_mesh_axis: tuple[Hashable, ...] | None
+
+
+def batch_in_front(x: Array, axis: int | None) -> Array:
+    """`x` with its mapped `axis` first. If the batch shares `x`, that axis has size 1."""
+    if axis is None:
+        return jnp.expand_dims(x, 0)
+    return jnp.moveaxis(x, axis, 0)
 
 
 def define_eager(primitive: Primitive) -> None:
     """Has `primitive` compile and run itself when it is bound outside a trace."""
 
     @functools.lru_cache(maxsize=256)
-    def compiled(**params: Any) -> Callable[..., Any]:
+    def compiled(**params: Hashable) -> Callable[..., Array | list[Array]]:
         return jax.jit(lambda *operands: primitive.bind(*operands, **params))
 
-    def impl(*operands: Array, **params: Any) -> Any:
+    def impl(*operands: Array, **params: Hashable) -> Array | list[Array]:
         with jax.disable_jit(False):
             return compiled(**params)(*operands)
 
@@ -32,20 +51,32 @@ def define_lowering(primitive: Primitive, rule: Callable[..., Any]) -> None:
         mlir.register_lowering(primitive, functools.partial(rule, platform), platform)
 
 
+def operand_types(ctx: mlir.LoweringRuleContext) -> Sequence[ShapedArray]:
+    """The types of the operands of a primitive that takes only arrays."""
+    avals: Sequence[Any] = ctx.avals_in  # JAX allows for tokens and refs too
+    return avals
+
+
 def lower_plain(
-    fun: Callable[..., list[Array]], mesh: AbstractMesh, ctx: Any, *operands: Any
-) -> Any:
+    fun: Callable[..., list[Array]],
+    mesh: AbstractMesh,
+    ctx: mlir.LoweringRuleContext,
+    *operands: object,
+) -> Sequence[mlir.Value]:
     """Emits `fun` under `mesh`. It sees plain arrays: explicit axes become automatic ones."""
     if mesh.explicit_axes:
         mesh = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
     with jax.sharding.use_abstract_mesh(mesh):
-        inner = ctx.replace(avals_in=[jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in])
+        avals = [ShapedArray(x.shape, x.dtype) for x in operand_types(ctx)]
+        inner = ctx.replace(avals_in=avals)
         results = mlir.lower_fun(fun)(inner, *operands)
     ctx.set_tokens_out(inner.tokens_out)
     return results
 
 
-def with_result_shardings(results: list[Array], mesh: AbstractMesh, ctx: Any) -> list[Array]:
+def with_result_shardings(
+    results: list[Array], mesh: AbstractMesh, ctx: mlir.LoweringRuleContext
+) -> list[Array]:
     """Within `lower_plain`, constrains `results` to the explicit shardings of their types."""
     if mesh.auto_axes or not mesh.explicit_axes:  # a constraint would gather automatic axes
         return results

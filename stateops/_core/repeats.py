@@ -27,13 +27,16 @@ def last_entries(coordinates: Sequence[Indices], sizes: Sequence[int]) -> Indice
     if count <= _COMPARE_ALL:
         same = (keys[:, :, None] == keys[:, None, :]).all(0)
         return xp.where(same, entries[None, :], 0).max(1, initial=0)
-    if xp is jnp and math.prod(sizes) << (shift := (count - 1).bit_length()) <= 2**32:
-        # XLA's CPU back end sorts one vector several times faster than keys with values.
+    entry_bits = (count - 1).bit_length()
+    if xp is jnp and (math.prod(sizes) << entry_bits) <= 2**32:
+        # XLA's CPU back end sorts one vector several times faster than keys with values. So each
+        # number holds a place, and the position of its entry in the low bits.
         places = jnp.zeros(count, np.uint32)
         for size, coordinate in zip(sizes, coordinates, strict=True):
             places = places * np.uint32(size) + coordinate.astype(np.uint32)
-        packed = lax.sort(places << shift | entries.astype(np.uint32), is_stable=False)
-        order, ordered = (packed & (1 << shift) - 1).astype(np.int32), packed[None] >> shift
+        packed = lax.sort((places << entry_bits) | entries.astype(np.uint32), is_stable=False)
+        order = (packed & (2**entry_bits - 1)).astype(np.int32)
+        ordered = packed[None] >> entry_bits
     else:
         order = xp.lexsort(keys).astype(np.int32)  # stable, so equal keys stay in order
         ordered = keys[:, order]

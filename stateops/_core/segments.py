@@ -12,7 +12,7 @@ from jax import Array
 from stateops._core.arrays import describe, has_tracer
 from stateops._core.checks import Indices, Rule, Violation
 from stateops._core.indices import MAX_INDEX, read_integers, saturate
-from stateops._core.types import ArrayInput
+from stateops._core.types import ArrayInput, Shaped
 
 # The number of rows in the source and in the destination.
 Rows = tuple[int, int]
@@ -59,10 +59,12 @@ def _read_vector(name: str, value: ArrayInput) -> Indices:
     require_fixed_shape(vector, name)
     if vector.ndim > 1:
         raise ValueError(f"{name} must be a vector or a scalar; got shape {vector.shape}.")
-    return vector.reshape(-1) if vector.size else np.zeros(0, np.int32)
+    if not vector.size:
+        return np.zeros(0, np.int32)
+    return vector.reshape(-1)
 
 
-def require_fixed_shape(x: Array, name: str) -> None:
+def require_fixed_shape(x: Shaped, name: str) -> None:
     """Refuses the symbolic shapes of `jax.export`: the kernels are chosen and tiled by size."""
     if any(map(jax.export.is_symbolic_dim, x.shape)):
         raise ValueError(
@@ -74,10 +76,12 @@ def require_fixed_shape(x: Array, name: str) -> None:
 def clip(xp: ModuleType, rows: Rows, *vectors: Indices) -> Segments:
     """Int32 segments, cut down to the rows within both arrays. `xp` is `numpy` or `jax.numpy`."""
     n, read, at = map(saturate, vectors)
-    forward = (read >= 0) & (at >= 0)
-    read, at = xp.clip(read, 0, rows[0]), xp.clip(at, 0, rows[1])
-    room = xp.minimum(rows[0] - read, rows[1] - at)
-    return Segments(xp.where(forward, xp.clip(n, 0, room), 0), read, at)
+    source_rows, destination_rows = rows
+    not_negative = (read >= 0) & (at >= 0)
+    read = xp.clip(read, 0, source_rows)
+    at = xp.clip(at, 0, destination_rows)
+    room = xp.minimum(source_rows - read, destination_rows - at)
+    return Segments(xp.where(not_negative, xp.clip(n, 0, room), 0), read, at)
 
 
 def segment_rule(rows: Rows) -> Rule:

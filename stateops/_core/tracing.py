@@ -1,12 +1,12 @@
 """What JAX's transformations are doing around a call."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
 from jax import Array, lax
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import ClosedJaxpr, Jaxpr, get_opaque_trace_state
 from jax.sharding import AbstractMesh, Mesh
 
 with jax.core.eval_context():
@@ -44,7 +44,7 @@ def broadcasting() -> Iterator[None]:
         yield
 
 
-def is_known(x: Any) -> bool:
+def is_known(x: object) -> bool:
     """Whether this process can read the value of `x` now."""
     if isinstance(x, jax.core.Tracer):
         return False
@@ -62,7 +62,9 @@ def mesh_of(*avals: Any) -> AbstractMesh:
 def vary_like(x: Array, *others: Array) -> Array:
     """Inside `shard_map`, marks `x` as varying over every axis that one of `others` does."""
     axes = {axis for other in others for axis in _varying(other)} - _varying(x)
-    return lax.pcast(x, tuple(sorted(axes, key=str)), to="varying") if axes else x
+    if not axes:
+        return x
+    return lax.pcast(x, tuple(sorted(axes, key=str)), to="varying")
 
 
 def type_like(x: Array) -> jax.ShapeDtypeStruct:
@@ -70,17 +72,18 @@ def type_like(x: Array) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype, manual_axis_type=jax.typeof(x).manual_axis_type)
 
 
-def _varying(x: Array) -> frozenset[Any]:
+def _varying(x: Array) -> frozenset[Hashable]:
     return jax.typeof(x).manual_axis_type.varying
 
 
-def embedded(jaxpr: Any) -> Iterator[Any]:
+def embedded(jaxpr: Jaxpr | ClosedJaxpr) -> Iterator[Any]:
     """The constants, literals and parameters of a jaxpr and of all those nested in it."""
     yield from getattr(jaxpr, "consts", ())
     for eqn in jaxpr.eqns:
         yield from (var.val for var in eqn.invars if hasattr(var, "val"))
         for param in eqn.params.values():
-            for item in param if isinstance(param, tuple | list) else (param,):
+            items = param if isinstance(param, tuple | list) else [param]
+            for item in items:
                 if hasattr(item, "eqns"):
                     yield from embedded(item)
                 else:

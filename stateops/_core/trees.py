@@ -37,7 +37,7 @@ def is_static(leaf: object) -> bool:
 
 def which_are_static(tree: PyTree) -> list[bool]:
     """For each leaf, whether it is static. As for `filter_jit`, an Equinox module's numbers are."""
-    module = getattr(sys.modules.get("equinox"), "Module", ())
+    module = getattr(sys.modules.get("equinox"), "Module", ())  # nothing is an instance of ()
     flags = []
     for part in jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, module)):
         if isinstance(part, module):

@@ -32,14 +32,18 @@ Shape: TypeAlias = tuple[int, ...]
 Params: TypeAlias = dict[str, Any]
 
 
-class Shaped(Protocol):
-    """An array of JAX or NumPy, an abstract value or a `ShapeDtypeStruct`."""
+class Typed(Protocol):
+    """Anything with the type of an array: a shape and a dtype."""
 
     @property
     def shape(self) -> Shape: ...
 
     @property
-    def ndim(self) -> int: ...
+    def dtype(self) -> np.dtype: ...
+
+
+class Shaped(Typed, Protocol):
+    """An array of JAX or NumPy, an abstract value or a `ShapeDtypeStruct`."""
 
     @property
-    def dtype(self) -> np.dtype: ...
+    def ndim(self) -> int: ...

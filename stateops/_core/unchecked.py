@@ -6,23 +6,23 @@ and fails with an error of its own on a scatter under `vmap`.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Sequence
 
 import jax
+from jax.extend.core import ClosedJaxpr
 from jax.interpreters import mlir
 
 from stateops._core import compat
 from stateops._core.tracing import is_eager
-
-Args = ParamSpec("Args")
-Result = TypeVar("Result")
+from stateops._core.types import Args, Result
 
 _unchecked_p = compat.call_primitive("stateops_unchecked")
 compat.skip_index_checks(_unchecked_p)
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call_jaxpr: Any, **_: object) -> Any:
+def _lower(
+    ctx: mlir.LoweringRuleContext, *operands: mlir.Value, call_jaxpr: ClosedJaxpr, **_: object
+) -> Sequence[mlir.Value]:
     return mlir.core_call_lowering(ctx, *operands, name="unchecked", call_jaxpr=call_jaxpr)
 
 

@@ -23,7 +23,7 @@ class Watcher:
 SLOWS_ALL_CODE = sys.version_info < (3, 12)
 
 _lock = threading.Lock()
-_blocks: collections.Counter[int] = collections.Counter()
+_open_blocks: collections.Counter[int] = collections.Counter()
 _watchers: dict[int, Watcher] = {}  # by the id of the code, whose own hash is slow
 
 
@@ -34,18 +34,19 @@ def watching(*watchers: Watcher) -> Iterator[None]:
         for watcher in watchers:
             key = id(watcher.code)
             _watchers[key] = watcher
-            if not _blocks[key]:
-                _set_events(watcher.code, True)
-            _blocks[key] += 1
+            if not _open_blocks[key]:
+                _set_events(watcher.code, on=True)
+            _open_blocks[key] += 1
     try:
         with _in_this_thread():
             yield
     finally:
         with _lock:
             for watcher in watchers:
-                _blocks[id(watcher.code)] -= 1
-                if not _blocks[id(watcher.code)]:
-                    _set_events(watcher.code, False)
+                key = id(watcher.code)
+                _open_blocks[key] -= 1
+                if not _open_blocks[key]:
+                    _set_events(watcher.code, on=False)
 
 
 if sys.version_info >= (3, 12):
@@ -70,16 +71,18 @@ if sys.version_info >= (3, 12):
         if not free:
             users = " and ".join(str(monitoring.get_tool(tool)) for tool in unreserved)
             raise RuntimeError(f"stateops needs an id of sys.monitoring, but {users} hold them.")
-        monitoring.use_tool_id(free[0], "stateops")
-        monitoring.register_callback(free[0], monitoring.events.PY_START, _started)
-        monitoring.register_callback(free[0], monitoring.events.PY_RETURN, _returning)
-        return free[0]
+        tool = free[0]
+        monitoring.use_tool_id(tool, "stateops")
+        monitoring.register_callback(tool, monitoring.events.PY_START, _started)
+        monitoring.register_callback(tool, monitoring.events.PY_RETURN, _returning)
+        return tool
 
     def _started(code: CodeType, _offset: int) -> None:
         _watchers[id(code)].started(sys._getframe(1))
 
     def _returning(code: CodeType, _offset: int, _result: object) -> None:
-        if returning := _watchers[id(code)].returning:
+        returning = _watchers[id(code)].returning
+        if returning:
             returning(sys._getframe(1))
 
 else:

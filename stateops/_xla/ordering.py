@@ -54,7 +54,9 @@ def _through_a_branch(values: Tree) -> Tree:
 
 def _never(x: Array) -> Array:
     """False for every element of `x`, by a test that XLA can't constant-fold."""
-    x = lax.stop_gradient(jax.random.key_data(x)[..., 0] if is_key(x) else x)
+    if is_key(x):
+        x = jax.random.key_data(x)[..., 0]
+    x = lax.stop_gradient(x)
     # XLA knows that a boolean or an unsigned integer is never negative, so compare as a float.
     value = x.real.astype(jnp.float32)
     return (value < 0.25) & (value > 0.5)
