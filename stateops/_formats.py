@@ -7,7 +7,6 @@ import functools
 import json
 import sys
 from types import ModuleType
-from typing import Any
 
 import jax
 import numpy as np
@@ -51,6 +50,12 @@ _FORMAT_1_MODULES: dict[str, list[type]] = {
 
 def register_formats() -> None:
     """Registers every type. The package calls this once its public names are defined."""
+    _register_pytrees()
+    _register_pickles()
+    _stand_in_for_format_1_modules()
+
+
+def _register_pytrees() -> None:
     for cls in (*_STATE_TYPES, Quantized, *_WINDOWED):
         register_with_flax(cls, _with_a_window if cls in _WINDOWED else None)
         jax.export.register_pytree_node_serialization(
@@ -59,15 +64,27 @@ def register_formats() -> None:
             serialize_auxdata=lambda fields: json.dumps(fields).encode(),
             deserialize_auxdata=_static_fields,
         )
-    new = vars(sys.modules["stateops"])["_new_instance"] = pickling.new_instance
-    new.__module__, new.__qualname__ = "stateops", "_new_instance"
-    for path, result in _PICKLE_PATHS.items():
+
+
+def _register_pickles() -> None:
+    package = sys.modules["stateops"]
+    # Every pickle names this function, so it too has a name that never moves.
+    vars(package)["_new_instance"] = pickling.new_instance
+    pickling.new_instance.__module__ = "stateops"
+    pickling.new_instance.__qualname__ = "_new_instance"
+    for path, cls in _PICKLE_PATHS.items():
         *parents, name = path.split(".")
-        setattr(functools.reduce(getattr, parents, sys.modules["stateops"]), name, result)
-        pickling.pickle_as(f"stateops:{path}", result)
+        owner = functools.reduce(getattr, parents, package)
+        setattr(owner, name, cls)
+        pickling.pickle_as(f"stateops:{path}", cls)
+
+
+def _stand_in_for_format_1_modules() -> None:
     for name, classes in _FORMAT_1_MODULES.items():
-        module = sys.modules[f"stateops.{name}"] = ModuleType(f"stateops.{name}")
-        vars(module).update({cls.__name__: cls for cls in classes})
+        module = ModuleType(f"stateops.{name}")
+        for cls in classes:
+            setattr(module, cls.__name__, cls)
+        sys.modules[module.__name__] = module
 
 
 def _with_a_window(target: KVCache | PagedKVCache, state: State) -> State:
@@ -77,9 +94,10 @@ def _with_a_window(target: KVCache | PagedKVCache, state: State) -> State:
     state = {**state, "forgotten": np.zeros_like(state["lengths"])}
     if not isinstance(target, PagedKVCache) or "table" not in state:
         return state
-    state["table"] = _longer(state["table"], -1, 1)
+    state["table"] = _longer(state["table"], axis=-1, more=1)
     *layers, pages = np.shape(state["free"])
-    if (more := target.pages - pages) == target.slots:  # the default pool: a page for each entry
+    more = target.pages - pages
+    if more == target.slots:  # the default pool: a page for each entry
         new = np.broadcast_to(np.arange(pages, target.pages, dtype=np.int32), (*layers, more))
         state["free"] = np.concatenate([new, state["free"]], -1)
         state["free_count"] = state["free_count"] + np.int32(more)
@@ -94,6 +112,6 @@ def _longer(x: np.ndarray, axis: int, more: int) -> np.ndarray:
     return np.pad(x, widths)
 
 
-def _static_fields(text: bytes) -> tuple[Any, ...] | None:
+def _static_fields(text: bytes) -> tuple[object, ...] | None:
     fields = json.loads(text)
     return None if fields is None else tuple(fields)

@@ -10,24 +10,24 @@ ANY_PLATFORM = None
 BY_NAME = ()  # the automatic choice never considers it
 
 
-class Call(Protocol):
-    """An operator's description of one call: the types of its arguments, and the target."""
+class HasTarget(Protocol):
+    """An operator's `Case`: the types of the arguments of one call, and the target."""
 
     @property
     def target(self) -> Target: ...
 
 
-CallT = TypeVar("CallT", bound=Call)
+CaseT = TypeVar("CaseT", bound=HasTarget)
 
 
-class Implementation(Generic[CallT]):
+class Implementation(Generic[CaseT]):
     """One way to compute an operator. It states its own limits and preferences."""
 
-    def obstacle(self, call: CallT) -> str | None:
-        """Why it can't serve `call`, or `None` if it can."""
+    def obstacle(self, case: CaseT) -> str | None:
+        """Why it can't serve `case`, or `None` if it can."""
         return None
 
-    def drawback(self, call: CallT) -> str | None:
+    def drawback(self, case: CaseT) -> str | None:
         """Why the automatic choice should pass it over, though users may ask for it by name."""
         return None
 
@@ -58,35 +58,42 @@ class Registry(Generic[ImplementationT]):
     def __init__(
         self, operator: str, package: str, platforms: Mapping[str, tuple[str, ...] | None]
     ) -> None:
-        self._operator, self._package, self._platforms = operator, package, platforms
+        self._operator = operator
+        self._package = package
+        self._platforms = platforms
         self.names = tuple(platforms)
 
     def __getitem__(self, name: str) -> ImplementationT:
         return importlib.import_module(f"{self._package}.{name}").IMPLEMENTATION
 
-    def obstacle(self, name: str, call: Call, automatic: bool = False) -> str | None:
-        """Why `name` can't serve `call` or, for the `automatic` choice, why it shouldn't."""
+    def obstacle(self, name: str, case: HasTarget, automatic: bool = False) -> str | None:
+        """Why `name` can't serve `case` or, for the `automatic` choice, why it shouldn't."""
         try:
             implementation = self[name]
         except ImportError as error:
             return f"this jax can't import it ({error})"
-        return (automatic and implementation.drawback(call)) or implementation.obstacle(call)
+        if automatic:
+            return implementation.drawback(case) or implementation.obstacle(case)
+        return implementation.obstacle(case)
 
-    def choose(self, call: Call) -> Choice:
-        """The most preferred implementation that can serve `call`, and should."""
-        platform = call.target.platform
+    def choose(self, case: HasTarget) -> Choice:
+        """The most preferred implementation that can serve `case`, and should."""
+        platform = case.target.platform
         reasons = [f"The first that fits on {platform}."]
         for name, platforms in self._platforms.items():
-            if platforms is ANY_PLATFORM or platform in platforms:
-                if not (why := self.obstacle(name, call, automatic=True)):
-                    break
-                reasons.append(f'Not "{name}": {why}.')
+            if platforms is not ANY_PLATFORM and platform not in platforms:
+                continue
+            why = self.obstacle(name, case, automatic=True)
+            if not why:
+                break
+            reasons.append(f'Not "{name}": {why}.')
         return Choice(name, " ".join(reasons))
 
-    def resolve(self, name: str | None, call: Call) -> ImplementationT:
+    def resolve(self, name: str | None, case: HasTarget) -> ImplementationT:
         """The implementation `name`, or for `None` the automatic choice."""
-        name = name or self.choose(call).name
-        if why := self.obstacle(name, call):
+        name = name or self.choose(case).name
+        why = self.obstacle(name, case)
+        if why:
             raise ValueError(
                 f'{self._operator} can\'t use implementation="{name}": {why}. '
                 f'implementation="{self.names[-1]}" serves every input.'

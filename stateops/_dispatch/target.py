@@ -2,12 +2,19 @@
 
 import dataclasses
 import re
-from typing import Any
+from collections.abc import Sequence
 
 import jax
+from jax import Array
 from jax.extend.backend import get_default_device
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, Mesh, Sharding
+
+from stateops._core.placement import visible_sharding
+
+# The first compute capability of each generation of NVIDIA's cards.
+AMPERE = 8
+HOPPER = 9
 
 # Compute capabilities by name, for cross-compiling. A local card reports its own.
 _CAPABILITIES = {
@@ -39,9 +46,8 @@ class Target:
     @property
     def kind(self) -> str:
         """The name of the card or chip: that of the abstract mesh, or else of the local device."""
-        if abstract := jax.sharding.get_abstract_mesh().abstract_device:
-            return abstract.device_kind
-        return get_default_device().device_kind
+        device = jax.sharding.get_abstract_mesh().abstract_device or get_default_device()
+        return device.device_kind
 
     @property
     def capability(self) -> float:
@@ -55,22 +61,33 @@ class Target:
         return 0
 
 
-def target_of(*arrays: Any) -> Target:
+def target_of(*arrays: Array | jax.ShapeDtypeStruct) -> Target:
     """The target of a call on `arrays`, as far as it can be told before lowering."""
     mesh = jax.sharding.get_abstract_mesh()
-    shardings = [
-        jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else x.sharding
-        for x in arrays
-        if isinstance(x, jax.core.Tracer) or getattr(x, "committed", x.sharding is not None)
-    ]
-    meshes = [mesh, *(s.mesh for s in shardings if hasattr(s, "mesh"))]
-    partitioned = any(n > 1 for m in meshes for a, n in m.shape.items() if a not in m.manual_axes)
-    concrete = (s for s in shardings if not isinstance(getattr(s, "mesh", None), AbstractMesh))
-    device = next((d for s in concrete for d in s.device_set), None) or get_default_device()
+    shardings = [visible_sharding(x) for x in arrays if _is_placed(x)]
+    meshes = [mesh, *(sharding.mesh for sharding in shardings if hasattr(sharding, "mesh"))]
+    device = _first_device(shardings)
     platform = (mesh.abstract_device or device).platform
     if platform == "gpu" and "rocm" not in device.client.platform_version:
         platform = "cuda"
-    return Target(platform, partitioned)
+    return Target(platform, partitioned=any(map(_partitions, meshes)))
+
+
+def _is_placed(x: Array | jax.ShapeDtypeStruct) -> bool:
+    """Whether the sharding of `x` says where it is used."""
+    return isinstance(x, jax.core.Tracer) or getattr(x, "committed", x.sharding is not None)
+
+
+def _partitions(mesh: Mesh | AbstractMesh) -> bool:
+    """Whether XLA itself spreads work over `mesh`, as it doesn't along manual axes."""
+    return any(size > 1 for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
+
+
+def _first_device(shardings: Sequence[Sharding]) -> jax.Device:
+    for sharding in shardings:
+        if not isinstance(getattr(sharding, "mesh", None), AbstractMesh):
+            return next(iter(sharding.device_set))
+    return get_default_device()
 
 
 def lowering_target(platform: str, ctx: mlir.LoweringRuleContext) -> Target:
