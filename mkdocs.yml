@@ -11,29 +11,34 @@ theme:
 
 nav:
   - Home: index.md
-  - Getting started:
-      - Tutorial: tutorial.md
-      - When to use stateops: reference/limits.md
-  - Guides:
-      - Finding hidden copies: reference/explain.md
-      - Removing hidden copies: reference/in-place.md
-      - Whole programs: reference/whole-programs.md
-      - Embedding tables: how-to/train-embedding-tables.md
-      - Gradients through loops: how-to/differentiate-long-loops.md
-      - Steps: reference/steps.md
-      - Operators: reference/operators.md
-      - Buffers: reference/buffers.md
-      - Flax: reference/flax.md
-      - Sharding: reference/sharding.md
-      - Checkpoints: how-to/save-and-resume.md
-      - Export: how-to/export-a-step.md
-      - Display: reference/display.md
+  - Tutorial: tutorial.md
+  - How to:
+      - how-to/speed-up-a-script.md
+      - how-to/fix-a-copy-by-hand.md
+      - how-to/train-embedding-tables.md
+      - how-to/differentiate-long-loops.md
+      - how-to/keep-the-best-weights.md
+      - how-to/save-and-resume.md
+      - how-to/replay-from-many-environments.md
+      - how-to/generate-without-end.md
+      - how-to/serve-a-language-model.md
+      - how-to/export-a-step.md
   - Reference:
-      - API reference: reference/api.md
-      - Implementations: reference/implementations.md
+      - explain: reference/explain.md
+      - in_place: reference/in-place.md
+      - Steps: reference/steps.md
+      - reference/operators.md
+      - reference/buffers.md
+      - reference/flax.md
+      - reference/sharding.md
+      - reference/stored-format.md
+      - reference/notebook-display.md
+      - reference/implementations.md
       - Upstream operators: reference/upstream-operators.md
-      - Benchmarks: benchmarks.md
-      - Architecture: reference/architecture.md
+      - reference/limits.md
+      - reference/api.md
+      - reference/architecture.md
+  - Benchmarks: benchmarks.md
 
 # With --strict, each of these fails the build.
 validation:

@@ -19,17 +19,45 @@ import stateops
 import stateops.linen
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+RECIPES = [
+    "differentiate-long-loops",
+    "generate-without-end",
+    "keep-the-best-weights",
+    "replay-from-many-environments",
+    "save-and-resume",
+    "train-embedding-tables",
+]
+QUICK = {"README", "tutorial", *RECIPES}
+
+
+def run_blocks(page, *, with_flashbax=False):
+    scope = {"__name__": "__main__"}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        needs_flashbax, uses_nnx = "flashbax" in block, re.search(r"\bnnx\b", block)
+        if (with_flashbax or not needs_flashbax) and (nnx or not uses_nnx):
+            exec(compile(block, page.name, "exec"), scope)
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[] if page.stem in QUICK else pytest.mark.slow)
+        for page in PAGES
+        if "```python" in page.read_text()
+    ],
 )
-@pytest.mark.sweep(3)
+@pytest.mark.usefixtures("quick_compiles")
 def test_the_code_blocks_run(page):
-    scope = {"__name__": "__main__"}
-    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        if nnx or not re.search(r"\bnnx\b", block):
-            exec(compile(block, page.name, "exec"), scope)
+    run_blocks(page)
+
+
+@pytest.mark.third_party
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "import flashbax" in page.read_text()], ids=lambda x: x.name
+)
+def test_the_code_blocks_that_need_flashbax_run(page):
+    pytest.importorskip("flashbax")
+    run_blocks(page, with_flashbax=True)
 
 
 @pytest.mark.parametrize(
