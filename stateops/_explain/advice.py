@@ -67,6 +67,8 @@ def _advised(program: Program, before: Verdicts, after: Verdicts, notes: list[No
     for key, leaf in before.carries.items():
         lines = {leaf.source, *leaf.library}
         own = [note for note in notes if note.source in lines]
+        if _is_only_failure_of_its_size(key, before):
+            own += [note for note in notes if note.carry_size == key.size]
         leaves.append(_advise(leaf, _carry_waste(key, before, after), own))
     return leaves
 
@@ -80,9 +82,13 @@ def _carry_waste(key: CarryKey, before: Verdicts, after: Verdicts) -> int | None
     failing = {k: x for k, x in after.carries.items() if k.size == key.size and not x.ok}
     if all(k.among == key.among for k in failing):
         return _waste(failing[key]) if key in failing else 0
-    if sum(k.size == key.size and not x.ok for k, x in before.carries.items()) == 1:
+    if _is_only_failure_of_its_size(key, before):
         return sum(map(_waste, failing.values()))
     return None
+
+
+def _is_only_failure_of_its_size(key: CarryKey, verdicts: Verdicts) -> bool:
+    return sum(k.size == key.size and not x.ok for k, x in verdicts.carries.items()) == 1
 
 
 def _advise(leaf: Leaf, left: int | None, notes: list[Note]) -> Leaf:

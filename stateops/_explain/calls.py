@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any, Literal
 
 import jax
+import numpy as np
 from jax.tree_util import KeyPath, keystr
 
 from stateops._core import compat
@@ -30,7 +31,7 @@ class Port:
 
     index: int  # among the inputs that JAX was given, or among the outputs
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype
     donated: bool = False
     is_ref: bool = False
 
@@ -65,7 +66,7 @@ class LoweredCall:
 
 
 def lower(
-    step: Callable[..., Any], args: Args, kwargs: Kwargs, inputs: Collection[int] = ()
+    step: Callable[..., object], args: Args, kwargs: Kwargs, inputs: Collection[int] = ()
 ) -> LoweredCall:
     """Lowers `step(*args, **kwargs)` with the donation that `step` has.
 
@@ -114,7 +115,9 @@ def _ports(lowered: jax.stages.Lowered) -> tuple[PyTree, PyTree]:
     return jax.tree.unflatten(tree, inputs), jax.tree.unflatten(lowered.out_tree, outputs)
 
 
-def _arguments(fun: Any, static: Collection[int], count: int, inputs: PyTree) -> list[Argument]:
+def _arguments(
+    fun: Callable[..., object], static: Collection[int], count: int, inputs: PyTree
+) -> list[Argument]:
     """The traced arguments of `fun`, which was given `count` by position."""
     names, (args, kwargs) = positional_names(fun), inputs
     positions = [i for i in range(count) if i not in static and i - count not in static]
@@ -148,7 +151,7 @@ def _stateops_step(call: Call, declared: bool) -> LoweredCall:
 
 
 def _plain_step(
-    fun: Callable[..., Any], args: Args, kwargs: Kwargs, inputs: Collection[int]
+    fun: Callable[..., object], args: Args, kwargs: Kwargs, inputs: Collection[int]
 ) -> LoweredCall:
     """As `stateops.jit` would compile it, with every argument that it returns as state."""
 

@@ -70,6 +70,8 @@ def _converted(
         return Finding(causes.CAST, costs)
     if program.is_ours(x for x in path if x.op in WRITES):
         return _unexplained(program, causes.UNEXPLAINED_PASS, [*converts, *path], costs)
+    if any(x.operation == "bitcast_convert_type" for x in converts):
+        return Finding(causes.CAST, costs)
     return Finding(causes.CONVERTED, costs)
 
 

@@ -98,6 +98,9 @@ class Tracker:
             return max(1, counts[0] * value.shape.size // operands[0].shape.size)
         if op in MOVES or op == "kernel":
             return counts[0]
+        if _repacks_bits(value):
+            pieces = value.shape.dims[-1] if op == "shift-right-logical" else 1
+            return max(counts) * pieces
         if op in WRITES:
             return counts[0] + counts[1] * value.runs
         if op == "concatenate" or (value.instruction.opcode == "custom-call" and op == "join"):
@@ -190,6 +193,18 @@ def is_on_one_device(value: Value) -> bool:
 def is_choice(value: Value) -> bool:
     """Whether `value` selects by one condition, or by one for each lane of a `vmap`."""
     return value.op == "select" and _is_thin(value.operands[0])
+
+
+def _repacks_bits(value: Value) -> bool:
+    """Whether `value` is among the shifts and masks that XLA makes of `x.view(uint8)`."""
+    if value.op in ("and", "or", "reduce"):
+        return any(map(_is_xlas_shift, value.operands))
+    return _is_xlas_shift(value)
+
+
+def _is_xlas_shift(value: Value) -> bool:
+    is_shift = value.op in ("shift-left", "shift-right-logical") and bool(value.shape.dims)
+    return is_shift and not value.op_name and value.operands[1].inputs <= 1
 
 
 def _is_constant(value: Value) -> bool:

@@ -5,7 +5,7 @@ import functools
 import math
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias, TypeVar
 
 Index = tuple[int, ...]  # a place in a nest of tuples
 
@@ -15,6 +15,10 @@ _SHAPE = re.compile(r"(\w+)\[([^\]]*)\](?:\{([^}]*)\})?|[()]")
 _ALIAS = re.compile(r"\{([\d, ]*)\}: \((\d+), \{([\d, ]*)\}")
 _NAME = re.compile(r"%([^\s,})]+)")
 _TABLES = ("FileNames", "FunctionNames", "FileLocations", "StackFrames")
+
+
+Item = TypeVar("Item")
+Nest: TypeAlias = Item | list["Nest[Item]"]  # HLO's tuples, which may hold other tuples
 
 
 class Shape(NamedTuple):
@@ -33,7 +37,7 @@ class Instruction:
     """One line of a computation. Its attributes are read only when asked for."""
 
     name: str
-    shape: Any  # a `Shape`, or nested lists of them
+    shape: Nest[Shape]
     opcode: str
     arguments: str
     attributes: str
@@ -129,8 +133,8 @@ def _aliases(text: str) -> dict[Index, tuple[int, Index]]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _shape(text: str) -> Any:
-    nest: list[list[Any]] = [[]]
+def _shape(text: str) -> Nest[Shape]:
+    nest: list[list[Nest[Shape]]] = [[]]
     for match in _SHAPE.finditer(text):
         if match[0] == "(":
             nest.append([])

@@ -74,7 +74,7 @@ def _plain(record: Leaf | Temporary) -> dict[str, object]:
 def outcome(report: Report) -> str:
     """The report in a few words."""
     if not report.leaves:
-        return "passes, with no state and no large buffer in a loop"
+        return "passes, with no state, and no waste in a loop"
     total = f"{_leaves(len(report.leaves))} ({byte_size(sum(x.nbytes for x in report.leaves))})"
     if failed := [leaf for leaf in report.leaves if not leaf.ok]:
         extra = sum(leaf.extra_bytes for leaf in failed)

@@ -18,6 +18,7 @@ class Note:
     reason: str
     source_info: source_info_util.SourceInfo | None = None
     argument: int | None = None  # the position among the jaxpr's inputs of the buffer, if it is one
+    carry_size: int | None = None  # how many elements it has, if the rule looked at a loop's carry
 
     @property
     def source(self) -> str:
@@ -36,7 +37,8 @@ class Notary:
     def note(self, rule: str, made: bool, reason: str, at: Value, buffer: Value | None) -> Note:
         node = at.node or next(iter(at.users), None)
         source_info = node.eqn.source_info if node and node.name != "output" else None
-        return Note(rule, made, reason, source_info, self._argument(buffer))
+        carry_size = at.size if Carry.of(at) else None
+        return Note(rule, made, reason, source_info, self._argument(buffer), carry_size)
 
     def _argument(self, value: Value | None) -> int | None:
         """The input of the outermost graph of which `value` is a version or a part."""

@@ -8,11 +8,11 @@ is known.
 import dataclasses
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
 from jax import Array
 from jax.extend.core import Jaxpr, subjaxprs
+from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from stateops._core import compat
@@ -24,7 +24,7 @@ from stateops._rewrite.driver import rewrite
 in_place_p = compat.call_primitive("in_place")
 
 
-def call(jaxpr: Any) -> list[Array]:
+def call(jaxpr: Jaxpr) -> list[Array]:
     """Binds the primitive for a closed `jaxpr` that has only constants for inputs."""
     jaxpr, consts = compat.separate_consts(jaxpr)
     return in_place_p.bind(*consts, **in_place_p.get_bind_params({"call_jaxpr": jaxpr}))
@@ -98,7 +98,9 @@ def _rewritten(jaxpr: Jaxpr, target: Target) -> Jaxpr:
     return known.jaxprs[target] or jaxpr
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call_jaxpr: Any, **_: Any) -> Any:
+def _lower(
+    ctx: mlir.LoweringRuleContext, *operands: ir.Value, call_jaxpr: Jaxpr, **_: object
+) -> Sequence[ir.Value]:
     platform, *others = ctx.platforms or ctx.module_context.platforms
     target = lowering_target("several platforms" if others else platform, ctx)
     jaxpr = _rewritten(call_jaxpr, target)

@@ -55,6 +55,18 @@ def test_a_buffer_that_the_step_makes_is_covered():
     assert any(x.remedy.startswith(FIRST) for x in so.explain(run, 0.0).leaves if not x.ok)
 
 
+def test_a_carry_gets_the_obstacle_that_was_met_at_its_loop():
+    def shift(history, k):
+        history = jnp.roll(history, 1, axis=0).at[0].set(k)
+        return history, history @ history[0]
+
+    def run(x):
+        return x + jax.lax.scan(shift, jnp.zeros(X.shape), jnp.arange(64.0))[1].sum()
+
+    (leaf,) = (x for x in so.explain(run, 0.0).leaves if not x.ok)
+    assert "can't fix it, because the loop reads most of the queue" in leaf.remedy
+
+
 def test_the_advice_holds_for_nnx():
     nnx = require_nnx()
 

@@ -129,6 +129,9 @@ MOVED = {
     "rows gathered in a loop": lambda x, i, row, g: (
         x - lax.fori_loop(0, 8, lambda j, z: z.at[i + j].set(row), jnp.zeros_like(x))
     ),
+    "a row of bytes": lambda x, i, row, g: (
+        x.view(jnp.uint8).at[i].set(row.view(jnp.uint8)).view(x.dtype)
+    ),
     "reversed": lambda x, i, row, g: x[::-1],
     "permuted": lambda x, i, row, g: x[g[:, 0].astype(int)],
     "shifted by a write": lambda x, i, row, g: x.at[:-1].set(x[1:]),

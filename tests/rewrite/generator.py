@@ -98,7 +98,10 @@ def select(c, block, x, seen, inputs):
         which = c.flags(shape).astype(np.int32) + c.flags(shape)
         return lax.select_n(jnp.broadcast_to(which, x.shape), *cases), seen
     wanted = cases[0] > cases[1] if c.random() < 0.1 else c.flags(shape)
-    return jnp.where(wanted, *cases), seen
+    chosen = jnp.where(wanted, *cases)
+    if c.random() < 0.2:
+        chosen = jnp.where(c.flags(c.choice([shape, ()])), *c.sample([chosen, c.choice(cases)], 2))
+    return chosen, seen
 
 
 @statement
@@ -366,7 +369,26 @@ def loop(c, block, x, seen, inputs):
     def body(k, carry):
         return block(0)(*carry, (inputs[0] + k.astype(np.int32), inputs[1]))
 
-    return lax.fori_loop(0, c.choice([2, c.index() % 3]), body, (x, seen))
+    count = c.choice([2, c.index() % 3])
+    if c.random() < 0.25:
+        return two_carries(c, body, count, x, seen)
+    return lax.fori_loop(0, count, body, (x, seen))
+
+
+def two_carries(c, body, count, x, seen):
+    """A loop that keeps `x` twice. The two are equal, unless they start or are chosen apart."""
+    first = c.write(x) if c.random() < 0.2 else x
+    bounds = c.index(), c.index()
+    if c.random() < 0.7:
+        bounds = bounds[0], bounds[0]
+
+    def both(k, carry):
+        accepted, tried, seen = carry
+        new, seen = body(k, (tried, seen))
+        return jnp.where(k < bounds[0], accepted, new), jnp.where(k < bounds[1], tried, new), seen
+
+    accepted, tried, seen = lax.fori_loop(0, count, both, (first, x, seen))
+    return accepted, c.read(tried, seen)
 
 
 @statement

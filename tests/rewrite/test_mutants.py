@@ -59,6 +59,32 @@ def select_of_a_loop_that_is_read(x, i):
     return jnp.where(new[0, 0, 0] > 0, new, x)
 
 
+@needs("simplify.selects", "here & there", "here")
+def select_of_a_select(x, i):
+    return jnp.where(i > 1, jnp.where(i > 0, x.at[0, i].set(9), x), x)
+
+
+def two_histories(first, second, keeps_first):
+    def step(histories, k):
+        new = histories[1].at[0, k].set(9)
+        return (
+            jnp.where(keeps_first(k), histories[0], new),
+            jnp.where(k > 3, histories[1], new),
+        ), k
+
+    return repeat(step, (first, second))
+
+
+@needs("simplify.twins", "(one.initial, other.initial), ", "")
+def carries_that_start_apart(x, i):
+    return two_histories(x, x + 1, lambda k: k > 3)
+
+
+@needs("simplify.twins", "a.node.name != b.node.name or ", "")
+def carries_that_are_updated_apart(x, i):
+    return two_histories(x, x, lambda k: k < 3)
+
+
 @needs("simplify.masks", "sorted(varies(index, index_axes))", "[]")
 def mask_with_an_index_for_each_lane(x, i):
     return jnp.where(jnp.arange(ROWS)[:, None] == (i + jnp.arange(LANES))[:, None, None], 9, x)

@@ -84,6 +84,39 @@ def test_a_step_on_one_buffer(step):
     assert_cured(step, *at_bad_indices(table()))
 
 
+def nested_selects(x, i):
+    new = x.at[i].set(ROW)
+    new = jnp.where(new[i, 0] < new[0, 0], new, x)
+    for bound in range(3):
+        new = lax.select_n(jnp.clip(i - bound, 0, 1), x, new)
+    return new, None
+
+
+def test_nested_selects_undo_a_write_once():
+    assert_cured(nested_selects, *at_bad_indices(table()))
+    rewritten, _ = rewrite(jax.make_jaxpr(nested_selects)(table(), 3), Target("cpu"))
+    writes = [x for x in rewritten.eqns if x.primitive.name in ("scatter", "dynamic_update_slice")]
+    assert len(writes) == 2
+
+
+def solver(x, i):
+    """It keeps an accepted history beside the one that it tries, as Optimistix does."""
+
+    def step(histories, k):
+        accepted, tried = histories
+        new = tried.at[i + k].set(ROW * k)
+        accepted = jnp.where(k % 3 > 0, new, accepted)
+        return (accepted, jnp.where(k % 3 > 0, new, tried)), accepted[i + 1]
+
+    (accepted, _), rows = lax.scan(step, (x, x), jnp.arange(8))
+    return accepted, rows
+
+
+def test_carries_that_are_always_equal_are_kept_once():
+    assert "merge_twins" in made(solver, table(), 3)
+    assert_cured(solver, *at_bad_indices(table()))
+
+
 def attend(h, layer, i):
     layer = layer.at[i].set(h)
     return layer[i - 1] + layer.max(0), layer

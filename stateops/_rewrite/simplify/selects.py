@@ -8,6 +8,7 @@ so repeated indices, NaN and the bits of what stays are all as before.
 
 import dataclasses
 
+import jax.numpy as jnp
 from jax import Array, lax
 
 from stateops._core import bits
@@ -16,7 +17,7 @@ from stateops._rewrite.ir.from_jaxpr import emit
 from stateops._rewrite.ir.graph import Missed, Node, Shape, Value
 from stateops._rewrite.ir.lanes import is_chosen
 from stateops._rewrite.ir.thresholds import is_large, is_minor, is_sparse
-from stateops._rewrite.ir.values import varies, views
+from stateops._rewrite.ir.values import spelled_out, varies, views
 from stateops._rewrite.ir.versions import common_version, is_returned, writes_in
 from stateops._rewrite.ir.windows import Windows, reshaped_sizes
 from stateops._rewrite.ir.writes import RaggedWrite, Write
@@ -61,6 +62,30 @@ def mask_writes(result: Value, context: Context) -> Rewrite | None:
         return lax.reshape(x, result.shape)
 
     return Rewrite(base, lambda: result.graph.replace(result, emit(node, rewritten)))
+
+
+@rule(["select_n"], Stage.SIMPLIFY, done=None)
+def join_selects(inner: Value, context: Context) -> Rewrite | None:
+    """Matches `where(p, where(q, new, x), x)`, which as two selects would undo each write twice."""
+    node = inner.node
+    if node is None or not is_large(inner) or len(inner.users) != 1:
+        return None
+    (outer,) = inner.users
+    if outer.name != "select_n" or len(outer.operands) != 3 or len(node.operands) != 3:
+        return None
+    cases, outer_cases = node.operands[1:], outer.operands[1:]
+    old = next((x for x in cases if x in outer_cases), None)
+    if old is None or inner not in outer_cases or not common_version(cases):
+        return None
+    new_case = 1 - cases.index(old)
+
+    def joined() -> Array:
+        here = is_chosen(spelled_out(node.operands[0]), new_case, 2)
+        there = is_chosen(spelled_out(outer.operands[0]), outer_cases.index(inner), 2)
+        both = jnp.broadcast_to(here & there, inner.shape)
+        return lax.select_n(both, old.load(), cases[new_case].load())
+
+    return Rewrite(old, lambda: inner.graph.replace(outer.results[0], emit(outer, joined)))
 
 
 def _is_read(version: Value, own: set[Node]) -> bool:

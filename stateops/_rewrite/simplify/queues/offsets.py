@@ -57,6 +57,7 @@ def carry_offset(result: Value, context: Context) -> Rewrite | None:
         read = [x for x in node.results if x.users and x not in inner]
         if node.name == "output" or not all(queue.is_lookup(x, view) for x in read):
             raise Missed("the loop reads most of the queue, in its order", carry.initial)
+    queue.require_few_writes(list(shifts.values()), steps, carry.initial)
     return Rewrite(carry.initial, lambda: _Offsets(queue, shifts).rewrite(loop))
 
 

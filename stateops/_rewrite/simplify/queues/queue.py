@@ -43,17 +43,18 @@ class Queue:
             lanes |= {k for k in found if k is not None}
         if axis in lanes:
             raise Missed("a select chooses among the rows that shift", buffer)
-        queue = Queue(shape, axis, frozenset(lanes))
+        return Queue(shape, axis, frozenset(lanes))
+
+    def require_few_writes(self, shifts: list[Shift], steps: list[Step], buffer: Value) -> None:
+        """Raises unless the writes among `steps`, and the new rows, beat a pass over the buffer."""
+        shape, axis = self.shape, self.axis
         for step in steps:
             write = None if Shift.of(step.new) else step.write
-            if write and not queue.is_few(
-                write.count, write.require_windows(shape, buffer), buffer
-            ):
-                raise Missed("a write reaches most of the rows that shift", buffer)
+            if write and not self.is_few(write.count, write.require_windows(shape, buffer), buffer):
+                raise Missed("a write reaches too many of the rows that shift", buffer)
         for fill in (fill for shift in shifts for fill in shift.fills):
-            if not queue.is_few(1, (*shape[:axis], fill.count, *shape[axis + 1 :]), buffer):
+            if not self.is_few(1, (*shape[:axis], fill.count, *shape[axis + 1 :]), buffer):
                 raise Missed("its new rows are too many, or too short, to write apart", buffer)
-        return queue
 
     @property
     def cuts(self) -> list[int]:
