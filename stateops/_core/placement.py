@@ -166,7 +166,7 @@ def visible_sharding(x: Array | jax.ShapeDtypeStruct) -> Sharding:
     return x.sharding
 
 
-def named(spec: PartitionSpec, x: Array, name: str) -> NamedSharding:
+def named(spec: PartitionSpec, x: Array | jax.ShapeDtypeStruct, name: str) -> NamedSharding:
     """Puts `spec` on the current mesh or, where none is set, on the mesh of `x`."""
     mesh: Mesh | AbstractMesh = concrete_mesh() if is_eager() else jax.sharding.get_abstract_mesh()
     if mesh.empty:

@@ -1,10 +1,10 @@
 """`assign`: the next value of an array or a pytree."""
 
-from typing import Any
+from collections.abc import Hashable
 
 import jax
 from jax import Array
-from jax.tree_util import keystr
+from jax.tree_util import PyTreeDef, keystr
 
 from stateops._core import trees
 from stateops._core.arrays import as_buffer, conform, is_numbers
@@ -61,7 +61,7 @@ def assign_inplace(lhs: Tree, rhs: PyTree) -> Tree:
     old = unshared(old)
     new = unshared(map(place, new, placements), old)
     # One call for each set of devices, since a compiled program runs on just one.
-    groups: dict[Any, list[int]] = {}
+    groups: dict[Hashable, list[int]] = {}
     for i, x in enumerate(old):
         mesh = getattr(x.sharding, "mesh", None)
         groups.setdefault(mesh or frozenset(x.devices()), []).append(i)
@@ -89,9 +89,9 @@ def _second(old: Tree, new: Tree) -> Tree:
 _assign = with_vjp(_second, lambda old, new: (new, None), lambda _, cotangent: (None, cotangent))
 
 
-def _pair(lhs: PyTree, rhs: PyTree) -> tuple[list[Array], list[Array], Any]:
+def _pair(lhs: PyTree, rhs: PyTree) -> tuple[list[Array], list[Array], PyTreeDef]:
     """The leaves of both sides as arrays, checked against each other."""
-    tree: Any
+    tree: PyTreeDef
     leaves, tree = jax.tree.flatten_with_path(lhs, is_leaf=is_numbers)
     try:
         values = tree.flatten_up_to(rhs)
@@ -107,13 +107,16 @@ def _pair(lhs: PyTree, rhs: PyTree) -> tuple[list[Array], list[Array], Any]:
     return old, new, tree
 
 
+def _paths(side: PyTree) -> tuple[list[str], PyTreeDef]:
+    leaves, tree = jax.tree.flatten_with_path(side, is_leaf=is_numbers)
+    return [keystr(path) for path, _ in leaves], tree
+
+
 def _structure_error(lhs: PyTree, rhs: PyTree) -> ValueError:
-    (left, left_tree), (right, right_tree) = (
-        jax.tree.flatten_with_path(side, is_leaf=is_numbers) for side in (lhs, rhs)
-    )
-    paths = [[keystr(path) for path, _ in leaves] for leaves in (left, right)]
-    lone = [f"lhs{path}" for path in paths[0] if path not in paths[1]][:3]
-    lone += [f"rhs{path}" for path in paths[1] if path not in paths[0]][:3]
+    left, left_tree = _paths(lhs)
+    right, right_tree = _paths(rhs)
+    lone = [f"lhs{path}" for path in left if path not in right][:3]
+    lone += [f"rhs{path}" for path in right if path not in left][:3]
     detail = f"lhs is {left_tree} and rhs is {right_tree}"
     if lone:
         detail = f"there is no counterpart to {', '.join(lone)}"

@@ -15,9 +15,9 @@ from stateops._core.arrays import cast, kind_of, known_or_traced
 from stateops._core.ownership import fresh
 from stateops._core.placement import replicated
 from stateops._core.tracing import is_eager
-from stateops._core.types import ArrayInput
+from stateops._core.types import ArrayInput, Shape
 
-_DEFAULTS: dict[Any, Any] = {
+_DEFAULTS: dict[type | None, DTypeLike] = {
     bool: np.bool_,
     int: np.int32,
     float: np.float32,
@@ -72,7 +72,7 @@ def assign_value(
     return fresh(array.astype(target).reshape(sizes))
 
 
-def _sizes(shape: Any) -> tuple[int, ...]:
+def _sizes(shape: Any) -> Shape:
     try:
         sizes = tuple(map(operator.index, shape if np.ndim(shape) else [shape]))
     except TypeError:

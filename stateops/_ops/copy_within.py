@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,14 @@ from stateops._ops.rows import copy_rows, row_sharding, zero_rows
 
 # This much is read at a time. XLA would hand the clearing of a larger buffer to other threads.
 _CHUNK_BYTES = 64 << 10
+
+
+class _Progress(NamedTuple):
+    """What the loop over chunks carries."""
+
+    done: Array | np.int32  # the rows of each segment that have moved
+    buffer: Array
+    chunk: Array
 
 
 def in_chunks(x: Array) -> bool:
@@ -35,25 +44,34 @@ def copy_within(x: Array, n: Array, reads: Array, writes: Array, most: int) -> A
         size = int(np.clip(_CHUNK_BYTES * len(x) // (len(n) * x.nbytes), 1, most))
     inside = np.arange(len(n), dtype=np.int32) * size
 
-    def move(carry: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
-        done, flat, chunk = carry
-        count, rows = jnp.minimum(n - done, size), flat.reshape(x.shape)
+    def move(progress: _Progress) -> _Progress:
+        done, buffer, chunk = progress
+        count = jnp.minimum(n - done, size)
+        rows = buffer.reshape(x.shape)
         chunk = copy_rows(rows, chunk, count, reads + done, inside)
         rows = copy_rows(chunk, rows, count, inside, writes + done)
-        return done + size, rows.reshape(flat.shape), chunk
+        return _Progress(done + size, rows.reshape(buffer.shape), chunk)
 
-    # A loop carries `x` flat. XLA copies a matrix that is then reshaped to have an axis of 1.
-    buffers = x if size == most else x.ravel(), zero_rows(len(n) * size, x)
-    carry: Any = np.int32(0), *(vary_like(a, x, n, reads, writes) for a in buffers)
+    def start(buffer: Array) -> _Progress:
+        chunk = zero_rows(len(n) * size, x)
+        operands = x, n, reads, writes
+        return _Progress(np.int32(0), vary_like(buffer, *operands), vary_like(chunk, *operands))
+
     if size == most:
-        return move(carry)[1]
+        return move(start(x)).buffer
+    # A loop carries `x` flat. XLA copies a matrix that is then reshaped to have an axis of 1.
+    first = start(x.ravel())
     longest = n.max()
-    return lax.while_loop(lambda carry: carry[0] < longest, move, carry)[1].reshape(x.shape)
+    last = lax.while_loop(lambda progress: progress.done < longest, move, first)
+    return last.buffer.reshape(x.shape)
 
 
 @copy_within.defjvp
-def _(most: int, primals: Any, tangents: Any) -> tuple[Array, Any]:
-    (x, n, reads, writes), tangent = primals, tangents[0]
+def _copy_within_jvp(
+    most: int, primals: Sequence[Array], tangents: Sequence[Array]
+) -> tuple[Array, Array]:
+    x, n, reads, writes = primals
+    tangent = tangents[0]
     if tangent.dtype != jax.dtypes.float0:
         origin = _origins(len(x), n, reads, writes, most)
         sharding = row_sharding(1, x)

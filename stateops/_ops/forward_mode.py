@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
 from stateops._core import compat
+from stateops._core.types import PyTree, Result
 
 # A user context is part of the key of every JAX cache, so no trace is reused across modes.
 _forward = jax.make_user_context(default_value=False)
@@ -34,14 +35,17 @@ def forward_mode() -> Iterator[None]:
 
 
 def with_vjp(
-    fun: Callable[..., Any], fwd: Callable[..., Any], bwd: Callable[..., Any], static: int = 0
-) -> Callable[..., Any]:
+    fun: Callable[..., Result],
+    fwd: Callable[..., tuple[Result, PyTree]],
+    bwd: Callable[..., tuple[PyTree, ...]],
+    static: int = 0,
+) -> Callable[..., Result]:
     """`fun` with a `custom_vjp`, except in forward mode. `static` arguments lead the rest."""
     wrapped = jax.custom_vjp(fun, nondiff_argnums=tuple(range(static)))
     wrapped.defvjp(fwd, bwd)
 
     @functools.wraps(fun)
-    def call(*args: Any) -> Any:
+    def call(*args: object) -> Result:
         if _forward.value:
             return fun(*args)
         return wrapped(*args[:static], *jax.tree.map(_guarded, args[static:]))
@@ -53,12 +57,13 @@ def with_vjp(
 # first pass through a primitive that can be transposed, but raises our error if it is evaluated.
 
 
-def _guarded(x: Any) -> Any:
-    moves = isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.inexact)
-    return _primal_p.bind(x) if moves else x
+def _guarded(x: object) -> object:
+    if isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.inexact):
+        return _primal_p.bind(x)
+    return x
 
 
-def _refuse(*_: Any) -> Any:
+def _refuse(*_: object) -> NoReturn:
     raise TypeError(
         "stateops differentiates its operators with custom_vjp, which has no forward mode. Call "
         "jax.jvp, jax.jacfwd or jax.linearize inside `with stateops.forward_mode():`."
@@ -72,7 +77,8 @@ def _identity(name: str) -> Primitive:
     return primitive
 
 
-_primal_p, _tangent_p = _identity("stateops_guard"), _identity("stateops_reverse_only")
+_primal_p = _identity("stateops_guard")
+_tangent_p = _identity("stateops_reverse_only")
 _primal_p.def_impl(lambda x: x)
 mlir.register_lowering(_primal_p, lambda ctx, x: [x])
 compat.def_batching(_primal_p, lambda xs, axes: (_primal_p.bind(*xs), axes[0]))

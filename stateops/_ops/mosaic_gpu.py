@@ -1,7 +1,6 @@
 """What the Mosaic GPU kernels share: the cards that they compile for, and their launch."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from stateops._core import compat
 from stateops._core.tracing import type_like
-from stateops._dispatch.target import Target
+from stateops._dispatch.target import AMPERE, HOPPER, Target
 
 THREADS = 128  # in a block
 VECTOR_BYTES = 16  # the widest load of a thread
@@ -19,9 +18,9 @@ VECTOR_BYTES = 16  # the widest load of a thread
 
 def obstacle(target: Target) -> str | None:
     """Why Mosaic GPU can't compile for the card of `target`. Trying would abort the process."""
-    if target.platform != "cuda" or target.capability >= 9:
+    if target.platform != "cuda" or target.capability >= HOPPER:
         return None
-    if target.capability < 8:
+    if target.capability < AMPERE:
         return f"it needs an NVIDIA card from Ampere on, and this is {target.kind}"
     if not compat.mosaic_gpu_knows_ampere():
         return f"here this jax would compile it for Hopper, and this is {target.kind}"
@@ -32,9 +31,9 @@ def call(
     kernel: Callable[..., None],
     name: str,
     blocks: int,
-    inputs: Sequence[Any],
-    outputs: Sequence[Any],
-    interpret: Any,
+    inputs: Sequence[Array | np.ndarray],
+    outputs: Sequence[Array],
+    interpret: object,
 ) -> list[Array]:
     """Runs `kernel(block, *inputs, *outputs)` on refs to global memory, and returns the outputs.
 

@@ -1,6 +1,6 @@
 """`Resources`: variables by id, as an immutable mapping and a pytree."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import jax
@@ -12,7 +12,7 @@ from stateops._core import trees
 from stateops._core.arrays import as_array, is_numbers
 from stateops._core.indices import read_integers
 from stateops._core.ownership import fresh
-from stateops._core.types import ArrayInput, PyTree
+from stateops._core.types import ArrayInput, PyTree, Shape
 from stateops._display.summary import Displayed, Summary
 
 ResourceId = str | ArrayInput
@@ -40,7 +40,7 @@ def as_variable(value: PyTree, name: str, old: PyTree = None) -> PyTree:
         return as_array(value, name, getattr(old, "dtype", None))
     before = dict(jax.tree.leaves_with_path(old))
 
-    def leaf(path: KeyPath, x: Any) -> Array:
+    def leaf(path: KeyPath, x: object) -> Array:
         return as_array(x, name + keystr(path), getattr(before.get(path), "dtype", None))
 
     return jax.tree.map_with_path(leaf, value, is_leaf=lambda x: x is not value and is_numbers(x))
@@ -57,10 +57,12 @@ def _is_one_array(value: PyTree) -> bool:
     return all(x is not None for x in leaves) and len(set(map(_stacked_shape, value))) == 1
 
 
-def _stacked_shape(x: Any) -> tuple[int, ...]:
-    if isinstance(x, list | tuple):
-        return len(x), *(_stacked_shape(x[0]) if x else ())
-    return np.shape(x)
+def _stacked_shape(x: PyTree) -> Shape:
+    if not isinstance(x, list | tuple):
+        return np.shape(x)
+    if not x:
+        return (0,)
+    return len(x), *_stacked_shape(x[0])
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -85,7 +87,7 @@ class Resources(Displayed, Mapping[int | str, PyTree]):
     _numbered: dict[str, PyTree]
     _named: dict[str, PyTree]
 
-    def __init__(self, variables: Mapping[Any, Any] | None = None) -> None:
+    def __init__(self, variables: Mapping[Any, PyTree] | None = None) -> None:
         self._numbered, self._named = {}, {}
         for resource_id, value in (variables or {}).items():
             value = as_variable(value, f"variables[{resource_id!r}]")
@@ -112,10 +114,10 @@ class Resources(Displayed, Mapping[int | str, PyTree]):
 
     def _refuse_clash(self, key: str) -> None:
         """Orbax joins the keys of a path with dots, so `"a.b"` would be saved over `"a"`'s `b`."""
-        related = {k: v for k, v in self._named.items() if k.split(".")[0] == key.split(".")[0]}
-        names = [
-            keystr(p, simple=True, separator=".") for p, _ in jax.tree.leaves_with_path(related)
-        ]
+        stem = key.split(".")[0]
+        related = {name: x for name, x in self._named.items() if name.split(".")[0] == stem}
+        paths = [path for path, _ in jax.tree.leaves_with_path(related)]
+        names = [keystr(path, simple=True, separator=".") for path in paths]
         if len(related) > 1 and len(set(names)) < len(names):
             raise ValueError(
                 f"Among the ids {sorted(related)}, one is another's followed by the path of a leaf "
@@ -146,18 +148,19 @@ class Resources(Displayed, Mapping[int | str, PyTree]):
         return len(self._numbered) + len(self._named)
 
     def _summary(self) -> Summary:
-        leaves = [
-            (repr(key) + keystr(path), leaf)
-            for key, value in self.items()
-            for path, leaf in jax.tree.leaves_with_path(value, lambda x, v=value: x is v is None)
-        ]
+        leaves: list[tuple[str, object]] = []
+        for key, value in self.items():
+            if value is None:  # which has no leaves, but should still show
+                leaves.append((repr(key), None))
+            for path, leaf in jax.tree.leaves_with_path(value):
+                leaves.append((repr(key) + keystr(path), leaf))
         return Summary("Resources", leaves)
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, Any]], None]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, PyTree]], None]:
         return [(GetAttrKey("numbered"), self._numbered), (GetAttrKey("named"), self._named)], None
 
     @classmethod
-    def tree_unflatten(cls, _: None, children: Any) -> Self:
+    def tree_unflatten(cls, _: None, children: Iterable[PyTree]) -> Self:
         self = object.__new__(cls)
         self._numbered, self._named = children
         return self

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +12,20 @@ from jax.typing import DTypeLike
 from stateops._core.arrays import is_key
 from stateops._core.placement import Placement, named, place
 from stateops._core.tracing import is_eager
-from stateops._core.types import ArrayInput, Tree
+from stateops._core.types import ArrayInput, Shape, Shaped, Tree
 from stateops._ops.ragged_copy.api import sequence_slice
 
 
-def row_sharding(axes: int, like: Any, skip: int = 1) -> NamedSharding | None:
+def row_sharding(axes: int, like: Shaped, skip: int = 1) -> NamedSharding | None:
     """The explicit sharding of `like`, with `axes` unsharded axes in place of its first `skip`."""
     sharding = jax.typeof(like).sharding
-    spec = PartitionSpec(*[None] * axes, *tuple(sharding.spec)[skip:])
-    return sharding.update(spec=spec) if sharding.mesh.explicit_axes else None
+    if not sharding.mesh.explicit_axes:
+        return None
+    unsharded = [None] * axes
+    return sharding.update(spec=PartitionSpec(*unsharded, *tuple(sharding.spec)[skip:]))
 
 
-def zero_rows(count: int, like: Any, skip: int = 1) -> Array:
+def zero_rows(count: int, like: Shaped, skip: int = 1) -> Array:
     """`count` rows of zeros, shaped and sharded as `like` is after its first `skip` axes."""
     shape = count, *like.shape[skip:]
     return jnp.zeros(shape, like.dtype, out_sharding=row_sharding(1, like, skip))
@@ -39,7 +40,7 @@ def read_sharding(sharding: NamedSharding | PartitionSpec) -> NamedSharding:
     return sharding
 
 
-def placed_zeros(shape: tuple[int, ...], dtype: DTypeLike, sharding: NamedSharding | None) -> Array:
+def placed_zeros(shape: Shape, dtype: DTypeLike, sharding: NamedSharding | None) -> Array:
     """Zeros in a buffer of their own, of which no device ever holds more than its shard."""
     if sharding is None or is_eager():
         return jnp.zeros(shape, dtype, device=sharding)

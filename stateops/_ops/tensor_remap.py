@@ -82,7 +82,8 @@ def _target(to: Any, x: Array) -> Placement | Array:
         )
     if target.layout and sorted(target.layout.major_to_minor) != list(range(x.ndim)):
         raise ValueError(f"to is {target.layout}, but it must order the {x.ndim} axes of x.")
-    if isinstance(sharding := target.sharding, NamedSharding) and not sharding.mesh.manual_axes:
+    sharding = target.sharding
+    if isinstance(sharding, NamedSharding) and not sharding.mesh.manual_axes:
         try:
             sharding.check_compatible_aval(x.shape)
             sharding.shard_shape(x.shape)

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.tree_util import keystr
+from jax.tree_util import PyTreeDef, keystr
 from jax.typing import DTypeLike
 
 from stateops._core import bits
@@ -106,13 +105,13 @@ def _missing(like: Array) -> Array:
 
 def _require_alike(value: PyTree, like: PyTree, name: str, like_name: str, fix: str) -> None:
     """Refuses a `value` that a traced id couldn't choose in place of `like`."""
-    trees: list[Any] = [jax.tree.structure(x) for x in (value, like)]
+    tree: PyTreeDef = jax.tree.structure(value)
+    like_tree: PyTreeDef = jax.tree.structure(like)
     try:
-        if trees[0] != trees[1]:
-            raise ValueError(f"{name} is {trees[0]}, but {like_name} is {trees[1]}.")
-        for (path, x), y in zip(
-            jax.tree.leaves_with_path(value), jax.tree.leaves(like), strict=True
-        ):
+        if tree != like_tree:
+            raise ValueError(f"{name} is {tree}, but {like_name} is {like_tree}.")
+        pairs = zip(jax.tree.leaves_with_path(value), jax.tree.leaves(like), strict=True)
+        for (path, x), y in pairs:
             conform(x, y, name + keystr(path), like_name + keystr(path))
     except (TypeError, ValueError) as error:
         raise type(error)(f"{error}{fix}") from None

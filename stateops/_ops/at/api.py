@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, NoReturn, Self
+from typing import Generic, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.tree_util import keystr
+from jax.tree_util import PyTreeDef, keystr
 
 from stateops._core import bits, trees
 from stateops._core.arrays import (
@@ -25,10 +25,10 @@ from stateops._core.checks import Indices, are_known
 from stateops._core.ownership import fresh
 from stateops._core.placement import place, placement_of, replicated
 from stateops._core.tracing import is_eager, using_mesh, vary_like
-from stateops._core.types import ArrayInput, PyTree, Tree
+from stateops._core.types import ArrayInput, PyTree, Shape, Tree
 from stateops._ops.assign import overwrite
 from stateops._ops.at import combine, paths
-from stateops._ops.at.selection import Selection, select
+from stateops._ops.at.selection import Index, Selection, select
 from stateops._ops.rows import like_rows, on_numbers
 
 
@@ -72,18 +72,18 @@ class At(Generic[Tree]):
     _subtree: PyTree
     _name: str
     _replace: Callable[[PyTree], Tree]
-    _index: tuple[Any, ...] | None = None
+    _index: Index | None = None
 
     __iter__ = None  # or Python would iterate by indexing, without end
 
-    def __getitem__(self, index: Any) -> Self:
+    def __getitem__(self, index: object) -> Self:
         if isinstance(index, str):
             raise TypeError(f"An index selects rows. Put a name in the path: at(state, {index!r}).")
         if self._index is not None:
             raise TypeError("at takes one index. Write [i, j] in place of [i][j].")
         return dataclasses.replace(self, _index=index if isinstance(index, tuple) else (index,))
 
-    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+    def __setitem__(self, index: object, value: object) -> NoReturn:
         raise TypeError("A state is immutable. Write state = at(state, ...)[index].set(value).")
 
     def __repr__(self) -> str:
@@ -133,9 +133,9 @@ class At(Generic[Tree]):
 class _Parts:
     """The selected part of each leaf of a subtree. Static leaves pass through."""
 
-    def __init__(self, subtree: PyTree, name: str, index: tuple[Any, ...] | None) -> None:
+    def __init__(self, subtree: PyTree, name: str, index: Index | None) -> None:
         self._name = name
-        self._tree: Any
+        self._tree: PyTreeDef
         leaves, self._tree = jax.tree.flatten_with_path(subtree)
         self._leaves = [
             x if static else _Part(x, name + keystr(path), index)
@@ -143,9 +143,7 @@ class _Parts:
         ]
 
     def read(self) -> PyTree:
-        return self._tree.unflatten(
-            _on_mesh(x.read) if isinstance(x, _Part) else x for x in self._leaves
-        )
+        return self._tree.unflatten(x.read() if isinstance(x, _Part) else x for x in self._leaves)
 
     def write(
         self, value: PyTree, where: ArrayInput | None, how: combine.Combine | None = None
@@ -159,15 +157,15 @@ class _Parts:
                 )
         pairs = zip(self._leaves, self._for_each_leaf(value), strict=True)
         return self._tree.unflatten(
-            _on_mesh(x.write, new, where, how) if isinstance(x, _Part) else x for x, new in pairs
+            x.write(new, where, how) if isinstance(x, _Part) else x for x, new in pairs
         )
 
-    def _for_each_leaf(self, value: PyTree) -> list[Any]:
+    def _for_each_leaf(self, value: PyTree) -> list[object]:
         """The item of `value`, which may be a prefix of the subtree, for each leaf."""
         numbers = self._tree.unflatten(range(len(self._leaves)))
         if trees.is_leaf(numbers) and isinstance(value, list | tuple):
             return [value]
-        tree: Any
+        tree: PyTreeDef
         items, tree = jax.tree.flatten(
             value, lambda x: x is None or (x is not value and is_numbers(x))
         )
@@ -178,7 +176,7 @@ class _Parts:
                 f"value must have the structure of {self._name}, {self._tree}, or be a prefix of "
                 f"it. {error}"
             ) from None
-        values: list[Any] = []
+        values: list[object] = []
         for item, subtree in zip(items, subtrees, strict=True):
             count = len(jax.tree.leaves(subtree))
             # A list of numbers is one array, unless it stands for a list of as many leaves.
@@ -190,14 +188,30 @@ class _Parts:
 class _Part:
     """The selected part of one array."""
 
-    def __init__(self, leaf: Any, name: str, index: tuple[Any, ...] | None) -> None:
-        self.x, self._name = as_array(leaf, name), name
+    def __init__(self, leaf: object, name: str, index: Index | None) -> None:
+        self.x = as_array(leaf, name)
+        self._name = name
         if not self.x.ndim and all(item is ... for item in index or ()):
             index = None
         self._rows = None if index is None else select(index, self.x, name)
         self._old: Array | None = None  # the rows, once they have been read
 
     def read(self) -> Array:
+        with self._on_mesh():
+            return self._read()
+
+    def write(self, value: object, where: ArrayInput | None, how: combine.Combine | None) -> Array:
+        with self._on_mesh():
+            return self._write(value, where, how)
+
+    def _on_mesh(self) -> contextlib.AbstractContextManager[None]:
+        """Outside `jit`, an explicit sharding needs its mesh to be set."""
+        mesh = getattr(self.x.sharding, "mesh", None) if is_eager() else None
+        if mesh and mesh.explicit_axes:
+            return using_mesh(mesh)
+        return contextlib.nullcontext()
+
+    def _read(self) -> Array:
         x, rows = self.x, self._rows
         if rows is None:
             return fresh(x) if is_eager() else x
@@ -206,7 +220,7 @@ class _Part:
             old = bits.select(_per_row(rows.valid, old), old, jnp.full_like(old, np.nan))
         return old.reshape(rows.shape + old.shape[1:])
 
-    def write(self, value: Any, where: ArrayInput | None, how: combine.Combine | None) -> Array:
+    def _write(self, value: object, where: ArrayInput | None, how: combine.Combine | None) -> Array:
         x, rows = self.x, self._rows
         if how and is_key(x):
             raise TypeError(f"{self._name} holds PRNG keys, which can't be {how.verb}. Use set.")
@@ -239,8 +253,9 @@ class _Part:
         results = how.at_rows(vary_like(replicated(old), new), last, replicated(new))
         return like_rows(results, old, 1, 1)
 
-    def _broadcast(self, value: Any, shape: tuple[int, ...]) -> Array:
-        array, part = as_array(value, "value", self.x.dtype), f"the selected part of {self._name}"
+    def _broadcast(self, value: object, shape: Shape) -> Array:
+        array = as_array(value, "value", self.x.dtype)
+        part = f"the selected part of {self._name}"
         if not broadcasts_to(array, shape):
             raise ValueError(
                 f"value is {describe(array)}, which doesn't broadcast to {part}, of shape "
@@ -250,14 +265,7 @@ class _Part:
         return conform(jnp.broadcast_to(array, shape), like, "value", part)
 
 
-def _on_mesh(method: Any, *args: Any) -> Array:
-    """Calls a method of a `_Part`. Outside `jit`, an explicit sharding needs its mesh to be set."""
-    mesh = getattr(method.__self__.x.sharding, "mesh", None) if is_eager() else None
-    with using_mesh(mesh) if mesh and mesh.explicit_axes else contextlib.nullcontext():
-        return method(*args)
-
-
-def _read_where(where: ArrayInput, shape: tuple[int, ...]) -> Indices:
+def _read_where(where: ArrayInput, shape: Shape) -> Indices:
     """`where` as one boolean, or as a flat vector with one for each row of `shape`."""
     mask, kind = known_or_traced(where, "where")
     if kind is not bool and mask.size:
@@ -267,12 +275,12 @@ def _read_where(where: ArrayInput, shape: tuple[int, ...]) -> Indices:
             f"where must be a scalar or have one entry for each row indexed, {list(shape)}; got "
             f"shape {list(mask.shape)}."
         )
-    xp, mask = (np, mask.astype(bool)) if are_known(mask) else (jnp, replicated(mask))
+    xp = np if are_known(mask) else jnp
+    mask = mask.astype(bool) if xp is np else replicated(mask)
     if not mask.ndim:
         return mask
-    return xp.broadcast_to(
-        mask.reshape(mask.shape + (1,) * (len(shape) - mask.ndim)), shape
-    ).ravel()
+    spare_axes = (1,) * (len(shape) - mask.ndim)
+    return xp.broadcast_to(mask.reshape(mask.shape + spare_axes), shape).ravel()
 
 
 def _per_row(mask: Array, rows: Array) -> Array:

@@ -63,14 +63,14 @@ def _child(node: PyTree, key: Any, name: str) -> tuple[PyTree, str, Rebuild]:
     return children[i], str(entries[i][0]), rebuild
 
 
-def _label(entry: Any) -> Any:
+def _label(entry: Hashable) -> Hashable:
     """What a user writes for an entry of a key path."""
     if isinstance(entry, GetAttrKey):
         return entry.name
     return getattr(entry, "idx", getattr(entry, "key", entry))
 
 
-def _missing(name: str, key: Any, labels: list[Any]) -> KeyError:
+def _missing(name: str, key: Hashable, labels: Sequence[Hashable]) -> KeyError:
     by_text = {str(label): label for label in labels}
     nearest = difflib.get_close_matches(str(key), by_text, n=5, cutoff=0)
     known = ", ".join(repr(by_text[text]) for text in nearest)

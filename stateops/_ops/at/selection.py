@@ -19,6 +19,7 @@ from stateops._core.checks import Indices, are_known, check
 from stateops._core.indices import MAX_INDEX, in_range, read_integers, saturate, static_size
 from stateops._core.placement import replicated
 from stateops._core.repeats import last_entries
+from stateops._core.types import Shape
 from stateops._core.unchecked import unchecked_indices
 from stateops._dispatch.target import target_of
 from stateops._ops.read_rows import read_runs
@@ -26,6 +27,9 @@ from stateops._ops.rows import copy_rows, on_numbers, row_sharding
 from stateops._xla.ordering import after
 
 _DynamicSlice = type(jax.ds(0, 1))
+
+# What a user writes between the brackets.
+Index = tuple[object, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,8 +45,8 @@ class Selection:
         run: The rows come in runs of this many consecutive ones.
     """
 
-    shape: tuple[int, ...]
-    sizes: tuple[int, ...]
+    shape: Shape
+    sizes: Shape
     coordinates: list[Indices]
     valid: Indices
     may_repeat: bool
@@ -121,7 +125,7 @@ def _lengths(live: Indices, run: int) -> Indices:
     return counts if run == 1 else counts.reshape(-1, run).sum(1, dtype=np.int32)
 
 
-def select(index: tuple[Any, ...], x: Array, name: str) -> Selection:
+def select(index: Index, x: Array, name: str) -> Selection:
     """The rows of `x[index]`. A known index out of range raises."""
     items = _expand(index, x, name)
     arrays = [i for i, item in enumerate(items) if not _is_basic(item)]
@@ -129,7 +133,8 @@ def select(index: tuple[Any, ...], x: Array, name: str) -> Selection:
     # As in NumPy, the axes of the index arrays stay in place if those are adjacent, or else lead.
     given = [i for i, item in enumerate(index) if not _is_basic(item)]
     adjacent = not given or given[-1] - given[0] < len(given)
-    shape, first = ([], 0) if adjacent else (list(block), 0)
+    shape = [] if adjacent else list(block)
+    first = 0  # where the axes of the index arrays start
     parts: list[tuple[Indices, int]] = []  # for each row axis: its indices, and where those end
     valid: Indices = np.True_
     for i, item in enumerate(items):
@@ -139,16 +144,18 @@ def select(index: tuple[Any, ...], x: Array, name: str) -> Selection:
         size = x.shape[len(parts)]
         why = f"axis {len(parts)} of {name} has size {size}"
         if _is_basic(item):
-            parts.append((_sliced(item, size, why), len(shape) + 1))
-            shape.append(len(parts[-1][0]))
+            positions = _sliced(item, size, why)
+            shape.append(len(positions))
+            parts.append((positions, len(shape)))
             continue
         if adjacent and i == arrays[0]:
             first = len(shape)
             shape += block
-        item = saturate(check(in_range("An index", -size, size - 1, why), item)[0])
-        parts.append((item, first + len(block)))
+        (item,) = check(in_range("An index", -size, size - 1, why), item)
+        parts.append((saturate(item), first + len(block)))
     xp = np if are_known(*(item for item, _ in parts)) else jnp
-    sizes, coordinates = x.shape[: len(parts)], []
+    sizes = x.shape[: len(parts)]
+    coordinates = []
     for size, (item, end) in zip(sizes, parts, strict=True):
         item = item.reshape((1,) * (end - item.ndim) + item.shape + (1,) * (len(shape) - end))
         item = xp.broadcast_to(item, shape).reshape(-1)
@@ -173,15 +180,15 @@ def _sliced(item: Any, size: int, why: str) -> Indices:
     if isinstance(item, slice):
         return np.arange(*item.indices(size), dtype=np.int32)
     count = static_size(item.size, "The size of a jax.ds")
-    offsets = np.arange(count, dtype=np.int64) * static_size(
-        item.stride, "The stride of a jax.ds", 1
-    )
+    stride = static_size(item.stride, "The stride of a jax.ds", 1)
+    offsets = np.arange(count, dtype=np.int64) * stride
     start = read_integers(item.start, "The start of a jax.ds")
     if start.ndim:
         raise ValueError(f"The start of a jax.ds must be a scalar; got shape {start.shape}.")
     if not count:
         return np.zeros(0, np.int32)
-    if (span := int(offsets[-1]) + 1) > size:
+    span = int(offsets[-1]) + 1
+    if span > size:
         raise IndexError(f"A jax.ds spans {span} rows, but {why}.")
     xp = np if are_known(start) else jnp
     start = saturate(start if xp is np else replicated(start))
@@ -195,7 +202,7 @@ def _sliced(item: Any, size: int, why: str) -> Indices:
 def _expand(index: tuple[Any, ...], x: Array, name: str) -> list[Any]:
     """The items of `index` as `None`, slices and integer arrays, without trailing full slices."""
     items: list[Any] = []
-    masks: list[tuple[int, tuple[int, ...]]] = []  # the id of each one's first item, and its shape
+    masks: list[tuple[int, Shape]] = []  # the id of each one's first item, and its shape
     for item in index:
         if isinstance(item, slice) and has_tracer((item.start, item.stop, item.step)):
             raise TypeError("A slice can't have traced bounds. Index with jax.ds(start, size).")
@@ -226,4 +233,6 @@ def _expand(index: tuple[Any, ...], x: Array, name: str) -> list[Any]:
             raise IndexError(f"A boolean index has shape {shape}, but {name} is {describe(x)}.")
     while items and isinstance(items[-1], slice) and items[-1] == slice(None):
         items.pop()
-    return items if any(item is not None for item in items) else [*items, slice(None)]
+    if all(item is None for item in items):
+        items.append(slice(None))
+    return items

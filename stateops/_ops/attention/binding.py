@@ -1,18 +1,20 @@
 """What the primitives of attention share. Each takes the leaves of `Operands`, and then its own."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jax.tree_util import PyTreeDef
+from jax.typing import DTypeLike
 
 from stateops._core.primitives import (
+    AxisData,
+    BatchAxes,
+    batch_in_front,
     define_eager,
     define_lowering,
     lower_plain,
@@ -51,19 +53,16 @@ def define(
         return types(split(tree, avals)[0], options, wanted)
 
     def batch(
-        axis_data: Any,
+        axis_data: AxisData,
         arrays: Sequence[Array],
-        axes: Sequence[int | None],
+        axes: BatchAxes,
         **params: object,
-    ) -> tuple[list[Array], list[int | None]]:
+    ) -> tuple[list[Array], BatchAxes]:
         if all(axis is None for axis in axes):
             results = primitive.bind(*arrays, **params)
             return results, [None] * len(results)
         q = batching.bdim_at_front(arrays[0], axes[0], axis_data.size, axis_data.explicit_mesh_axis)
-        rest = [
-            jnp.expand_dims(a, 0) if axis is None else jnp.moveaxis(a, axis, 0)
-            for a, axis in zip(arrays[1:], axes[1:], strict=True)
-        ]
+        rest = [batch_in_front(x, axis) for x, axis in zip(arrays[1:], axes[1:], strict=True)]
         results = primitive.bind(q, *rest, **params)
         return results, [0] * len(results)
 
@@ -93,6 +92,6 @@ def define(
     return primitive
 
 
-def by_query(x: Operands, width: int, dtype: np.dtype) -> ShapedArray:
+def by_query(x: Operands, width: int, dtype: DTypeLike) -> ShapedArray:
     """The type of a result that has a row for each query."""
     return x.q.update(shape=(*x.q.shape[:-1], width), dtype=np.dtype(dtype), weak_type=False)

@@ -4,21 +4,21 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray
+from jax.interpreters import mlir
 
+from stateops._core.types import Result
 from stateops._dispatch.registry import Implementation
 from stateops._dispatch.target import Target
 
 GATHERS_SHARDS = "it would gather a cache that is sharded outside shard_map"
 ROWS_IN_A_CIRCLE = "it doesn't read a cache that was created with a window"
-
-Result = TypeVar("Result")
 
 
 class Operands(NamedTuple):
@@ -60,7 +60,7 @@ class Operands(NamedTuple):
         return self.k.shape[-3] if self.table is None else self.k.shape[-2] // 2
 
     @property
-    def held_layer(self) -> Any:
+    def held_layer(self) -> Array | np.int32:
         """The nearest layer that exists. Like `pages`, it is for operands without batch axes."""
         last = self.lengths.shape[1] - 1
         return np.int32(0) if self.layer is None else jnp.clip(self.layer, 0, last)
@@ -72,7 +72,7 @@ class Operands(NamedTuple):
         return self.held_layer * count + jnp.clip(self.table[:, self.held_layer], 0, count - 1)
 
     @property
-    def sum_dtype(self) -> Any:
+    def sum_dtype(self) -> type[np.floating]:
         return np.float64 if np.float64 in (self.q.dtype, self.k.dtype) else np.float32
 
     def whole_batch(self, operand: Array | ShapedArray) -> tuple[int, ...]:
@@ -118,7 +118,7 @@ class Backend(Implementation[Case], abc.ABC):
     def attend(self, case: Case, x: Operands) -> Array:
         """The result, like `x.q` with a last axis of `value_dim`."""
 
-    def lowering_context(self, ctx: Any) -> Any:
+    def lowering_context(self, ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
         """The context in which `attend` is lowered, given that of the call."""
         return ctx
 

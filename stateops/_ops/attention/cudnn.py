@@ -5,14 +5,15 @@ So it gets a copy of the rows and a mask, which cost little beside a prompt's pr
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.interpreters import mlir
 
 from stateops._core import compat
+from stateops._dispatch.target import AMPERE, HOPPER
 from stateops._ops.attention import tiling
 from stateops._ops.attention.case import Case, KernelBackend, Operands
 from stateops._ops.attention.span import Span
@@ -23,16 +24,17 @@ class _CuDNN(KernelBackend):
     on_a_cpu = "with XLA in place of cuDNN"
 
     def obstacle(self, case: Case) -> str | None:
-        x, options, on_gpu = case.types, case.options, case.target.platform == "cuda"
+        x, options = case.types, case.options
+        on_gpu = case.target.platform == "cuda"
         if why := super().obstacle(case):
             return why
-        if on_gpu and case.target.capability < 8:
+        if on_gpu and case.target.capability < AMPERE:
             return f"it needs an NVIDIA card from Ampere on, and this is {case.target.kind}"
         if x.q.dtype.name not in ("bfloat16", "float16"):
             return f"the queries must be bfloat16 or float16, not {x.q.dtype}"
         if x.k.dtype != x.q.dtype and x.k.dtype.itemsize > 1:
             return f"it would round rows of {x.k.dtype} to {x.q.dtype}"
-        widest = 128 if on_gpu and case.target.capability < 9 else 256
+        widest = 128 if on_gpu and case.target.capability < HOPPER else 256
         if options.value_dim != x.q.shape[-1] or options.value_dim not in range(8, widest + 1, 8):
             return f"head_dim and value_dim must be the same multiple of 8, up to {widest}"
         if options.soft_cap is not None or x.sinks is not None:
@@ -42,7 +44,7 @@ class _CuDNN(KernelBackend):
     def attend(self, case: Case, x: Operands) -> Array:
         return tiling.attend_by_library(x, case.options, functools.partial(_over_rows, case, x))
 
-    def lowering_context(self, ctx: Any) -> Any:
+    def lowering_context(self, ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
         return compat.with_a_device(ctx)
 
 
@@ -50,10 +52,12 @@ IMPLEMENTATION = _CuDNN()
 
 
 def _over_rows(case: Case, x: Operands, tiles: tiling.Tiles) -> Array:
-    (count, heads, group, tokens, width), capacity = tiles.q.shape, case.options.capacity
+    count, heads, group, tokens, width = tiles.q.shape
+    capacity = case.options.capacity
     span = Span.whole(x, case.options, tiles)
     q = tiles.q.reshape(count, heads * group, tokens, width)
-    visible, bias = span.between(tiles.first, tiles.stop)[:, None], None
+    visible = span.between(tiles.first, tiles.stop)[:, None]
+    bias = None
     if x.bias is not None:
         bias = span.bias()
         bias = bias.reshape(len(bias), -1, *bias.shape[3:])

@@ -7,17 +7,19 @@ no memory. XLA merges the streams and the splits. Memory is the limit, so there 
 
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, Ref, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from stateops._core import compat
 from stateops._core.indices import MAX_INDEX
+from stateops._dispatch.target import HOPPER
 from stateops._ops import mosaic_gpu
 from stateops._ops.attention import tiling
 from stateops._ops.attention.case import ROWS_IN_A_CIRCLE, Case, KernelBackend, Operands, Options
@@ -33,6 +35,8 @@ _LEAST_SPLIT = 128  # rows
 _DTYPES = "float32", "bfloat16", "float16", "int8", "float8_e4m3fn", "float8_e5m2"
 _LOWEST = np.finfo(np.float32).min
 
+_Input = TypeVar("_Input")
+
 
 class _MosaicGPU(KernelBackend):
     platform = "cuda"
@@ -45,7 +49,7 @@ class _MosaicGPU(KernelBackend):
             return ROWS_IN_A_CIRCLE
         if x.k.dtype.name not in _DTYPES:
             return f"it doesn't read {x.k.dtype}"
-        before_hopper = case.target.platform == "cuda" and case.target.capability < 9
+        before_hopper = case.target.platform == "cuda" and case.target.capability < HOPPER
         if before_hopper and x.k.dtype.name.startswith("float8"):
             return f"it reads float8 from Hopper on, and this is {case.target.kind}"
         if x.q.shape[-1] % _LANES or options.value_dim % _LANES:
@@ -65,17 +69,17 @@ class _MosaicGPU(KernelBackend):
 IMPLEMENTATION = _MosaicGPU()
 
 
-class _Inputs(NamedTuple):
-    """The kernel's arrays. The queries of a head are in `[chunks, queries]`."""
+class _Inputs(NamedTuple, Generic[_Input]):
+    """The kernel's arrays, or refs to them. The queries of a head are in `[chunks, queries]`."""
 
-    q: Any  # `[tiles, heads, chunks, queries, head_dim]`
-    first: Any  # `[tiles, chunks, queries]`
-    stop: Any
-    origins: Any  # `[tiles, pages]`, the first row of each page; a dense slot is one page
-    stream: Any  # 0 to 7
-    rows: tuple[Any, ...]  # matrices: keys and values, or one pool with both
-    scales: tuple[Any, ...]  # likewise, or none
-    bias: Any  # `[tiles, heads, chunks, queries, rows]`, or `None`
+    q: _Input  # `[tiles, heads, chunks, queries, head_dim]`
+    first: _Input  # `[tiles, chunks, queries]`
+    stop: _Input
+    origins: _Input  # `[tiles, pages]`, the first row of each page; a dense slot is one page
+    stream: _Input  # 0 to 7
+    rows: tuple[_Input, ...]  # matrices: keys and values, or one pool with both
+    scales: tuple[_Input, ...]  # likewise, or none
+    bias: _Input | None  # `[tiles, heads, chunks, queries, rows]`
 
 
 class _Plan(NamedTuple):
@@ -87,12 +91,14 @@ class _Plan(NamedTuple):
     plain: bool  # without layouts
 
 
-def attend(x: Operands, options: Options, interpret: Any = False) -> Array:
+def attend(x: Operands, options: Options, interpret: object = False) -> Array:
     """See `Backend.attend`."""
     return tiling.attend(x, options, functools.partial(_over_rows, x, options, interpret))
 
 
-def _over_rows(x: Operands, options: Options, interpret: Any, tiles: tiling.Tiles) -> tiling.Sums:
+def _over_rows(
+    x: Operands, options: Options, interpret: object, tiles: tiling.Tiles
+) -> tiling.Sums:
     count, heads, group, tokens, _ = tiles.q.shape
     chunks = pl.cdiv(group * tokens, _QUERIES)
     queries = pl.cdiv(group * tokens, chunks)
@@ -107,9 +113,9 @@ def _over_rows(x: Operands, options: Options, interpret: Any, tiles: tiling.Tile
         return a.reshape(*a.shape[:axis], chunks, queries, *a.shape[axis + 1 :])
 
     def matrices(*arrays: Array | None) -> tuple[Array, ...]:
-        return tuple(
-            a.reshape(math.prod(a.shape[: 3 - paged]), -1) for a in jax.tree.leaves(arrays)
-        )
+        row_axes = 2 if paged else 3
+        present = jax.tree.leaves(arrays)
+        return tuple(a.reshape(math.prod(a.shape[:row_axes]), -1) for a in present)
 
     if paged:
         size, origins = x.k.shape[1], x.pages * x.k.shape[1]
@@ -135,10 +141,11 @@ def _over_rows(x: Operands, options: Options, interpret: Any, tiles: tiling.Tile
         )
     )
     grid = count, splits, heads, chunks
-    plan = _Plan(grid, paged, size, x.k.shape[2] * (not paged), options, interpret is True)
+    head_stride = 0 if paged else x.k.shape[2]
+    plan = _Plan(grid, paged, size, head_stride, options, interpret is True)
     shapes = [(*grid, queries, _STREAMS, *more) for more in ((), (), (options.value_dim,))]
 
-    def kernel(block: Array, *refs: Any) -> None:
+    def kernel(block: Array, *refs: Ref) -> None:
         _kernel(plan, block, jax.tree.unflatten(tree, refs[:-3]), refs[-3:])
 
     outputs = [lax.empty(shape, np.float32) for shape in shapes]
@@ -167,12 +174,12 @@ class _Rows(NamedTuple):
         layout = compat.mosaic_gpu_layout(tiles, warp_dims=(-5,), lane_dims=(-3, -2))
         return plgpu.layout_cast(x, layout if without is None else layout.reduce(without))
 
-    def load(self, ref: Any, *index: Any, without: int | None = None) -> Array:
-        return (
-            ref[index] if self.plain else self.held(compat.mosaic_gpu_load(ref.at[index]), without)
-        )
+    def load(self, ref: Ref, *index: object, without: int | None = None) -> Array:
+        if self.plain:
+            return ref[index]
+        return self.held(compat.mosaic_gpu_load(ref.at[index]), without)
 
-    def store(self, x: Array, ref: Any, *index: Any) -> None:
+    def store(self, x: Array, ref: Ref, *index: object) -> None:
         if self.plain:
             ref[index] = x
         else:
@@ -182,7 +189,7 @@ class _Rows(NamedTuple):
         return self.held(lax.broadcast_in_dim(x, (_STREAMS, self.width), [1 - along]))
 
 
-def _kernel(plan: _Plan, block: Array, x: _Inputs, outputs: Any) -> None:
+def _kernel(plan: _Plan, block: Array, x: _Inputs[Ref], outputs: Sequence[Ref]) -> None:
     tile, split, head, chunk = index = mosaic_gpu.unravel(block, plan.grid)
     queries, soft_cap = range(x.q.shape[3]), plan.options.soft_cap
     keys, values = (
@@ -202,7 +209,8 @@ def _kernel(plan: _Plan, block: Array, x: _Inputs, outputs: Any) -> None:
     begin += split * span
     steps = lax.div(jnp.minimum(high - begin, span) + (_STEP - 1), np.int32(_STEP))
     last = (high - 1) & -_STREAMS
-    last = last if plan.paged else jnp.minimum(last, plan.page_size - _STREAMS)
+    if not plan.paged:
+        last = jnp.minimum(last, plan.page_size - _STREAMS)
 
     def read(start: Array) -> tuple[Array, list[Array], list[Array]]:
         """Where a load for the rows from `start` begins, the rows, and their scales."""
@@ -215,7 +223,8 @@ def _kernel(plan: _Plan, block: Array, x: _Inputs, outputs: Any) -> None:
             stored = x.rows[-odd]
             column = part * (stored.shape[1] // (2 * plan.grid[2])) if plan.paged else 0
             found.append(kind.load(stored, rows, pl.ds(column, kind.width)))
-            scales += [by_stream(x.scales[-odd], rows, part)] if x.scales else []
+            if x.scales:
+                scales.append(by_stream(x.scales[-odd], rows, part))
         return at, found, scales
 
     def add_step(step: Array, sums: list[tiling.Sums]) -> list[tiling.Sums]:
@@ -226,7 +235,8 @@ def _kernel(plan: _Plan, block: Array, x: _Inputs, outputs: Any) -> None:
             position, k = stream + at, k.astype(np.float32)
             for i in queries:
                 score = (k * q[i]).sum(1) * (scales[0] if scales else 1)
-                score = score if soft_cap is None else soft_cap * jnp.tanh(score / soft_cap)
+                if soft_cap is not None:
+                    score = soft_cap * jnp.tanh(score / soft_cap)
                 visible = (position >= jnp.maximum(first[i], start)) & (position < stop[i])
                 if x.bias is not None:
                     bias = by_stream(x.bias, tile, head, chunk, i, pl.ds(at, _STREAMS))

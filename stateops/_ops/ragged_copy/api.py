@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from stateops._core.arrays import as_array, as_buffer, describe, kind_of
 from stateops._core.checks import are_known, check_on_host, check_under_checkify
@@ -119,7 +120,7 @@ def which_implementation(source: ArraySpec, destination: ArraySpec, n: ArraySpec
         True
     """
 
-    def array(x: ArraySpec, name: str, prefer: Any = None) -> Any:
+    def array(x: ArraySpec, name: str, prefer: DTypeLike | None = None) -> Any:
         return x if isinstance(x, jax.ShapeDtypeStruct) else as_array(x, name, prefer)
 
     buffer = array(destination, "destination")

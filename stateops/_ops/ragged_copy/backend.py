@@ -4,7 +4,7 @@ import abc
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jax import Array, lax
 from stateops._core import bits
 from stateops._core.indices import MAX_INDEX
 from stateops._core.segments import Segments
+from stateops._core.types import Shaped
 from stateops._dispatch.registry import Implementation
 from stateops._ops.ragged_copy.case import Case
 from stateops._xla.ordering import after
@@ -53,7 +54,7 @@ class Backend(Implementation[Case], abc.ABC):
         source, buffer = (bits.view(x, bits.carrier(x.dtype)) for x in (source, destination))
         return bits.view(self.kernel(case, source, buffer, segments, action), destination.dtype)
 
-    def sum(self, case: Case, source: Array, result: Any, segments: Segments) -> Array:
+    def sum(self, case: Case, source: Array, result: Shaped, segments: Segments) -> Array:
         """The `"add"` action on zeros, as a new array with the shape and dtype of `result`."""
         return sum_by_adding(functools.partial(self.write, case), source, result, segments)
 
@@ -102,17 +103,17 @@ def sum_dtype(dtype: np.dtype) -> np.dtype:
 
 
 def sum_by_adding(
-    write: Callable[..., Array], source: Array, result: Any, segments: Segments
+    write: Callable[..., Array], source: Array, result: Shaped, segments: Segments
 ) -> Array:
     """`Backend.sum` through the `"add"` action of `write`."""
     zeros = jnp.zeros(result.shape, sum_dtype(result.dtype))
     return write(source, zeros, segments, "add").astype(result.dtype)
 
 
-def flat(source: Any, destination: Any, segments: Segments) -> Segments:
+def flat(source: Shaped, destination: Shaped, segments: Segments) -> Segments:
     """The segments of the whole batch as vectors, for arrays whose batch is folded into rows."""
 
-    def fold(offset: Array, x: Any) -> Array:
+    def fold(offset: Array, x: Shaped) -> Array:
         batch, rows = x.shape[: segments.axis], x.shape[segments.axis]
         first = jnp.arange(math.prod(batch), dtype=jnp.int32) * rows
         return (offset + first.reshape(*batch, 1)).ravel()

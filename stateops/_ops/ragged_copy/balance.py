@@ -2,13 +2,13 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, Ref, lax
 
 # Enough to keep eight blocks on each multiprocessor of an H100.
 BLOCKS = 132 * 8
 
 
-def find_segment(ends: Array, number: Array) -> Array:
+def find_segment(ends: Ref, number: Array) -> Array:
     """Inside a kernel, the segment of each `number`, by binary search of the ref `ends`."""
     count = ends.shape[0]
     steps = (count - 1).bit_length()

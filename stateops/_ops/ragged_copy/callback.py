@@ -5,13 +5,13 @@ It serves the dtypes for which XLA's own operations convert the whole buffer to 
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental.buffer_callback import buffer_callback
+from jax.experimental.buffer_callback import Buffer, ExecutionContext, buffer_callback
 
 from stateops._core.arrays import nbytes
 from stateops._core.segments import Segments
@@ -71,35 +71,46 @@ def write(source: Array, destination: Array, segments: Segments, action: Action)
     return in_a_loop(lambda x: call(x, *operands), destination)
 
 
-def _spans(table: Any, row: int) -> Any:
+def _spans(table: Buffer, row: int) -> Iterator[tuple[int, ...]]:
     """The start and stop of each segment in the source and then in the destination."""
     n, reads, writes = np.asarray(table).astype(np.int64) * row
     return zip(*(x.tolist() for x in (reads, reads + n, writes, writes + n)), strict=True)
 
 
-def _bytes(buffer: Any) -> np.ndarray:
+def _bytes(buffer: Buffer) -> np.ndarray:
     # XLA packs sub-byte numbers, though the array that it shows claims a byte for each. Only the
     # front of this view is then real memory, and spans counted in packed bytes stay within it.
     return np.asarray(buffer).reshape(-1).view(np.uint8)
 
 
-def _copy(row_bytes: int, _context: Any, out: Any, _old: Any, table: Any, source: Any) -> None:
+def _copy(
+    row_bytes: int,
+    _context: ExecutionContext,
+    out: Buffer,
+    _old: Buffer,
+    table: Buffer,
+    source: Buffer,
+) -> None:
     to, rows = _bytes(out).data, _bytes(source).data  # a memoryview slices twice as fast
     for start, stop, at, end in _spans(table, row_bytes):
         to[at:end] = rows[start:stop]
 
 
-def _zero(row_bytes: int, _context: Any, out: Any, _old: Any, table: Any) -> None:
+def _zero(
+    row_bytes: int, _context: ExecutionContext, out: Buffer, _old: Buffer, table: Buffer
+) -> None:
     to = _bytes(out)
     for _, _, at, end in _spans(table, row_bytes):
         to[at:end] = 0
 
 
-def _add(width: int, _context: Any, out: Any, _old: Any, table: Any, source: Any) -> None:
+def _add(
+    width: int, _context: ExecutionContext, out: Buffer, _old: Buffer, table: Buffer, source: Buffer
+) -> None:
     to, rows = (np.asarray(x).reshape(-1) for x in (out, source))
     with np.errstate(all="ignore"):
         for start, stop, at, end in _spans(table, width):
             to[at:end] += rows[start:stop].astype(to.dtype, copy=False)
 
 
-_RUN: dict[Action, Any] = {"copy": _copy, "zero": _zero, "add": _add}
+_RUN: dict[Action, Callable[..., None]] = {"copy": _copy, "zero": _zero, "add": _add}

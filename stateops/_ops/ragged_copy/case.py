@@ -2,10 +2,10 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import numpy as np
 
+from stateops._core.types import Shape, Shaped
 from stateops._dispatch.target import Target
 
 
@@ -14,9 +14,9 @@ class Case:
     """One ragged copy, by its types. The arrays are shaped as `Segments` describes."""
 
     target: Target
-    source: Any  # anything with a shape and a dtype
-    destination: Any
-    indices: tuple[int, ...]  # the shape of each index array
+    source: Shaped
+    destination: Shaped
+    indices: Shape  # the shape of each index array
 
     @property
     def axis(self) -> int:
@@ -29,7 +29,7 @@ class Case:
         return self.destination.dtype
 
     @property
-    def inner(self) -> tuple[int, ...]:
+    def inner(self) -> Shape:
         """The shape of a row."""
         return self.destination.shape[self.axis + 1 :]
 

@@ -7,18 +7,19 @@ trip to memory, as `memcpy` does: it loads a power of two from each end, and the
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, Ref, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from stateops._core import bits
 from stateops._core.indices import MAX_INDEX
 from stateops._core.segments import Segments, clip
+from stateops._core.types import Shape
 from stateops._ops import mosaic_gpu
 from stateops._ops.mosaic_gpu import THREADS, VECTOR_BYTES
 from stateops._ops.ragged_copy.backend import Action, flat
@@ -30,7 +31,8 @@ _LOADS = 8  # in flight for each thread
 _GRID = 4 * BLOCKS  # several waves, so that the card balances the work whatever its size
 _SATURATING_BLOCKS = 128  # this many come near the memory's bandwidth
 
-_Move = Callable[[Any, Array], None]  # of a segment and the number of a tile
+_Move = Callable[[Sequence[Array], Array], None]  # of a segment and the number of a tile
+_Count = TypeVar("_Count", int, Array)
 
 
 class _MosaicGPU(PallasBackend):
@@ -40,9 +42,11 @@ class _MosaicGPU(PallasBackend):
     def obstacle(self, case: Case) -> str | None:
         if why := super().obstacle(case) or mosaic_gpu.obstacle(case.target):
             return why
-        if (row := math.prod(case.inner) * case.dtype.itemsize) < THREADS:
+        row = math.prod(case.inner) * case.dtype.itemsize
+        if row < THREADS:
             return f"a row must have {THREADS} bytes or more, not {row}"
-        if case.rows * _Sizes(row).row > MAX_INDEX - _Sizes(row).tile:
+        sizes = _Sizes(row)
+        if case.rows * sizes.row > MAX_INDEX - sizes.tile:
             return "the arrays are too large for its 32-bit offsets"
         return None
 
@@ -71,15 +75,15 @@ class _Sizes:
     @property
     def least(self) -> int:
         """The shortest load. No tile is shorter."""
-        return min(1 << self.row.bit_length() - 1, self.tile // 2)
+        return min(1 << (self.row.bit_length() - 1), self.tile // 2)
 
-    def tiles(self, n: Any) -> Any:
+    def tiles(self, n: _Count) -> _Count:
         """The number of tiles in `n` rows."""
-        return (n * self.row + (self.tile - 1)) >> self.tile.bit_length() - 1
+        return (n * self.row + (self.tile - 1)) >> (self.tile.bit_length() - 1)
 
 
 def write(
-    source: Array, destination: Array, segments: Segments, action: Action, interpret: Any = False
+    source: Array, destination: Array, segments: Segments, action: Action, interpret: object = False
 ) -> Array:
     """See `Backend.kernel`."""
     axis, dtype, count = segments.axis, destination.dtype, segments.n.size
@@ -97,32 +101,43 @@ def write(
         blocks = min(_GRID, count * most)
         walk = functools.partial(_by_tile, sizes, blocks)
 
-    def kernel(block: Array, *refs: Any) -> None:
-        *rows_in, out = refs[len(table) :]
-        arrays = rows_in[0] if rows_in else None, out
-        move = functools.partial(_move_tile, sizes, min(rows), interpret is True, *arrays)
+    def kernel(block: Array, *refs: Ref) -> None:
+        source_ref = refs[len(table)] if action == "copy" else None
+        move = functools.partial(
+            _move_tile, sizes, min(rows), interpret is True, source_ref, refs[-1]
+        )
         walk(move, block, *refs[: len(table)])
 
     def as_units(x: Array) -> Array:
         return lax.bitcast_convert_type(x, np.uint8).reshape(-1, sizes.unit_bytes)
 
-    inputs = table + [as_units(source)] * (action == "copy")
+    inputs = list(table)
+    if action == "copy":
+        inputs.append(as_units(source))
     (result,) = mosaic_gpu.call(
         kernel, f"ragged_{action}", blocks, inputs, [as_units(destination)], interpret
     )
-    result = result.reshape(destination.shape + (dtype.itemsize,) * (dtype.itemsize > 1))
-    return lax.bitcast_convert_type(result, dtype)
+    shape = destination.shape
+    if dtype.itemsize > 1:
+        shape += (dtype.itemsize,)  # the bytes of each element, which the bitcast joins
+    return lax.bitcast_convert_type(result.reshape(shape), dtype)
 
 
 def _by_segment(
-    sizes: _Sizes, share: int, source: Any, destination: Any, move: _Move, block: Array, *table: Any
+    sizes: _Sizes,
+    share: int,
+    source: Shape,
+    destination: Shape,
+    move: _Move,
+    block: Array,
+    *table: Ref,
 ) -> None:
     """Each segment has `share` blocks, which take its tiles in turn."""
     *index, first = mosaic_gpu.unravel(block, (*table[0].shape, share))
     axis = len(index) - 1
     n, read, at = clip(jnp, (source[axis], destination[axis]), *(x[*index] for x in table))
 
-    def first_row(shape: tuple[int, ...]) -> Any:
+    def first_row(shape: Shape) -> Array | int:
         own = (i for i in range(axis) if shape[i] > 1)
         return sum(index[i] * math.prod(shape[i + 1 : axis + 1]) for i in own)
 
@@ -131,7 +146,7 @@ def _by_segment(
     lax.fori_loop(np.int32(0), count, lambda i, _: move(segment, first + i * share), None)
 
 
-def _by_tile(sizes: _Sizes, blocks: int, move: _Move, block: Array, *table: Any) -> None:
+def _by_tile(sizes: _Sizes, blocks: int, move: _Move, block: Array, *table: Ref) -> None:
     """Each block takes an equal run of all the tiles, however uneven the segments are."""
     *vectors, ends = table
     total = ends[ends.shape[0] - 1]
@@ -153,9 +168,16 @@ def _by_tile(sizes: _Sizes, blocks: int, move: _Move, block: Array, *table: Any)
 
 
 def _move_tile(
-    sizes: _Sizes, longest: int, plain: bool, source: Any, out: Any, segment: Any, tile: Array
+    sizes: _Sizes,
+    longest: int,
+    plain: bool,
+    source: Ref | None,
+    out: Ref,
+    segment: Sequence[Array],
+    tile: Array,
 ) -> None:
-    (n, read, at), start = (x * sizes.row for x in segment), tile * sizes.tile
+    start = tile * sizes.tile
+    n, read, at = (x * sizes.row for x in segment)
     # A last tile that is too short for a load takes some of the one before.
     last = n - sizes.least
     stop = jnp.where(n - start <= sizes.tile, n, jnp.minimum(start + sizes.tile, last))

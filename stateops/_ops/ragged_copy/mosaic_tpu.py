@@ -3,11 +3,10 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, Ref, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
@@ -23,17 +22,18 @@ from stateops._ops.ragged_copy.tpu_pieces import Chunks, Piece, Transfer, Window
 _LANES = 128
 _IN_FLIGHT = 16
 _MAX_SEGMENTS = 65_536  # the index vectors have to fit in scalar memory
-_PIECE_BYTES, _MAX_ROW_BYTES = 1 << 18, 1 << 20
+_PIECE_BYTES = 256 << 10
+_MAX_ROW_BYTES = 1 << 20
 _BUFFER_BYTES = 6 << 20  # of the 16 MiB of vector memory that a kernel gets
 _DTYPES = {"float32", "int32", "uint32", "bfloat16", "int16", "uint16", "int8", "uint8"}
 _DTYPES |= {"float8_e4m3fn", "float8_e5m2"}
 
 
-def _tile_rows(dtype: Any) -> int:
+def _tile_rows(dtype: np.dtype) -> int:
     return 32 // dtype.itemsize
 
 
-def _lies_across(inner: Sequence[int], dtype: Any) -> bool:
+def _lies_across(inner: Sequence[int], dtype: np.dtype) -> bool:
     """XLA stores narrow flat rows transposed, so a transposed view of them moves nothing."""
     return len(inner) == 1 and inner[0] in range(_tile_rows(dtype), _LANES, _tile_rows(dtype))
 
@@ -48,7 +48,8 @@ class _MosaicTPU(PallasBackend):
             return why
         if case.target.platform == "tpu" and "TPU" not in case.target.kind:
             return "it needs to know the chip, from a local device or an abstract mesh"
-        if (count := math.prod(case.indices)) > _MAX_SEGMENTS:
+        count = math.prod(case.indices)
+        if count > _MAX_SEGMENTS:
             return f"it takes at most {_MAX_SEGMENTS} segments, not {count}"
         if _lies_across(inner, dtype):
             whole = case.destination.shape[case.axis] % _LANES == 0
@@ -73,12 +74,13 @@ class _MosaicTPU(PallasBackend):
 
 
 def write(
-    source: Array, destination: Array, segments: Segments, action: Action, interpret: Any = False
+    source: Array, destination: Array, segments: Segments, action: Action, interpret: object = False
 ) -> Array:
     """Moves the segments in batches of pieces. See `Backend.kernel`."""
     axis, dtype = segments.axis, destination.dtype
     rows, *inner = destination.shape[axis:]
-    longest, table = min(source.shape[axis], rows), flat(source, destination, segments)
+    longest = min(source.shape[axis], rows)
+    table = flat(source, destination, segments)
     source, buffer = (x.reshape(-1, *inner) for x in (source, destination))
     layout: Chunks | Windows
     if len(inner) > 1:
@@ -96,13 +98,13 @@ def write(
         if across:
             source, buffer = source.T, destination.mT.reshape(-1, rows)
         layout, bands = Windows(size, tile, width, across), inner[0] // width
-        shapes = [(n, width)[:: 1 - 2 * across] for n in (size, size + tile)]
+        shapes = [(width, n) if across else (n, width) for n in (size, size + tile)]
 
     slots = min(_IN_FLIGHT, _BUFFER_BYTES // (sum(map(math.prod, shapes)) * dtype.itemsize))
-    arrays = [buffer, source][: 1 + (action == "copy")]
+    arrays = [buffer, source] if action == "copy" else [buffer]
     anywhere = pl.BlockSpec(memory_space=pl.ANY)
 
-    def ragged_copy(*refs: Any) -> None:
+    def ragged_copy(*refs: Ref) -> None:
         out, *scratch = refs[3 + len(arrays) :]
         _kernel(layout, refs[:3], refs[4] if action == "copy" else None, out, *scratch)
 
@@ -130,7 +132,7 @@ def write(
 
 
 def _power_of_two(at_most: int) -> int:
-    return 1 << max(at_most, 1).bit_length() - 1
+    return 1 << (max(at_most, 1).bit_length() - 1)
 
 
 def _interleaved(x: Array, slots: int) -> Array:
@@ -138,18 +140,18 @@ def _interleaved(x: Array, slots: int) -> Array:
     return jnp.pad(x, (0, -len(x) % slots)).reshape(slots, -1).T.ravel()
 
 
-def _loop(count: Any, body: Callable[[Array], None]) -> None:
+def _loop(count: Array | int, body: Callable[[Array], None]) -> None:
     lax.fori_loop(np.int32(0), jnp.int32(count), lambda i, _: body(i), None)
 
 
 def _kernel(
     layout: Chunks | Windows,
-    table: Any,
-    source: Any,
-    out: Any,
-    semaphores: Any,
-    batch: Any,
-    *buffers: Any,
+    table: Sequence[Ref],
+    source: Ref | None,
+    out: Ref,
+    semaphores: Ref,
+    batch: Ref,
+    *buffers: Ref,
 ) -> None:
     """Starts the fetches of each piece at once, and stores a batch when no more can join it.
 
@@ -158,8 +160,9 @@ def _kernel(
     slots, band = buffers[0].shape[0], pl.program_id(0)
     taken = 3 * slots
 
-    def piece(i: Array, j: Array, slot: Any) -> Piece:
-        segment, via = [vector[i] for vector in table], [x.at[slot] for x in buffers]
+    def piece(i: Array, j: Array, slot: Array | int) -> Piece:
+        segment = [vector[i] for vector in table]
+        via = [x.at[slot] for x in buffers]
         return layout.piece(segment, j, band, source, out, via)
 
     def dma(method: str, transfers: list[Transfer], slot: Array) -> None:
@@ -182,9 +185,10 @@ def _kernel(
         batch[taken] = np.int32(0)
 
     def add(i: Array, j: Array) -> None:
-        start, nearest = piece(i, j, 0).start, np.int32(layout.size)
+        start = piece(i, j, 0).start
+        nearest: Array | np.int32 = np.int32(layout.size)
 
-        def nearer(slot: Array, least: Any) -> Any:
+        def nearer(slot: Array, least: Array | np.int32) -> Array:
             gap = batch[3 * slot + 2] - start
             return jnp.minimum(least, jnp.maximum(gap, -gap))
 

@@ -1,7 +1,6 @@
 """The ragged copy as a C++ kernel on XLA's thread pool, for the CPU."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from jax import Array
 
 from stateops._core.arrays import nbytes
 from stateops._core.segments import Segments
+from stateops._core.types import Shaped
 from stateops._native import library
 from stateops._ops.ragged_copy import slices
 from stateops._ops.ragged_copy.backend import (
@@ -25,9 +25,11 @@ from stateops._xla.versions import cpu_converts
 
 # A custom call costs about 0.4 us, and keeps XLA from compiling a loop around it into one kernel.
 # So "slices" is faster for this many segments of this many bytes in all,
-_SMALL_SEGMENTS, _SMALL_BYTES = (8, 4 << 10) if versions.CPU_FUSES_WIDE_LOOPS else (4, 1 << 10)
+_SMALL_SEGMENTS = 8 if versions.CPU_FUSES_WIDE_LOOPS else 4
+_SMALL_BYTES = 4 << 10 if versions.CPU_FUSES_WIDE_LOOPS else 1 << 10
 # and for this many segments of one row each.
-_SINGLE_ROWS, _SINGLE_ROW_BYTES = 32 if versions.CPU_FUSES_WIDE_LOOPS else 1, 16 << 10
+_SINGLE_ROWS = 32 if versions.CPU_FUSES_WIDE_LOOPS else 1
+_SINGLE_ROW_BYTES = 16 << 10
 
 
 class _Native(HostBackend):
@@ -60,7 +62,7 @@ class _Native(HostBackend):
         # As a vector, which has one layout. XLA may copy to "transpose" an axis of size 1.
         return in_a_loop(update, destination.ravel()).reshape(destination.shape)
 
-    def sum(self, case: Case, source: Array, result: Any, segments: Segments) -> Array:
+    def sum(self, case: Case, source: Array, result: Shaped, segments: Segments) -> Array:
         # One pass over the result, which the kernel also zeroes and, for bfloat16, rounds.
         dtype = result.dtype if result.dtype == jnp.bfloat16 else sum_dtype(result.dtype)
         operands = *flat(source, result, segments), source, _values(source.dtype)
@@ -83,7 +85,9 @@ def _is_small(case: Case) -> bool:
     return count <= _SMALL_SEGMENTS and smaller <= _SMALL_BYTES
 
 
-def _call(case: Case, target: str, result: Any, *operands: Any, aliased: bool = False) -> Any:
+def _call(
+    case: Case, target: str, result: Shaped, *operands: Array | np.ndarray, aliased: bool = False
+) -> Array:
     """Calls a handler. If `aliased`, it updates its last operand in place."""
     return jax.ffi.ffi_call(
         f"stateops_ragged_{target}",

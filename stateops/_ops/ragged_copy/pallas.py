@@ -22,7 +22,8 @@ class PallasBackend(Backend):
     """
 
     def __init__(self, platform: str, write: Callable[..., Array]) -> None:
-        self.platform, self._write = platform, write
+        self.platform = platform
+        self._write = write
 
     @abc.abstractmethod
     def moves(self, dtype: np.dtype) -> bool:

@@ -9,15 +9,15 @@ the platform and the devices known. Rows that are out of bounds are left out the
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import Primitive, unmapped_aval
 from jax.interpreters import ad, batching
 
-from stateops._core.primitives import define_eager, define_lowering
+from stateops._core.primitives import AxisData, BatchAxes, define_eager, define_lowering
 from stateops._core.segments import require_fixed_shape
 from stateops._core.tracing import mesh_of
 from stateops._ops.forward_mode import with_vjp
@@ -32,7 +32,9 @@ def _copy(implementation: str | None, source: Array, destination: Array, *segmen
     return copy_p.bind(source, destination, *segments, implementation=implementation)[0]
 
 
-def _take(implementation: str | None, like: Any, cotangent: Array, *segments: Array) -> list[Array]:
+def _take(
+    implementation: str | None, like: ShapedArray, cotangent: Array, *segments: Array
+) -> list[Array]:
     return take_p.bind(cotangent, *segments, source=like, implementation=implementation)
 
 
@@ -50,13 +52,18 @@ class _Type:
         return hash(self.aval)
 
 
+_Residuals = tuple[_Type, tuple[Array, ...]]  # the source and the segments
+
+
 def _copy_fwd(
     implementation: str | None, source: Array, destination: Array, *segments: Array
-) -> Any:
+) -> tuple[Array, _Residuals]:
     return _copy(implementation, source, destination, *segments), (_Type(source), segments)
 
 
-def _copy_bwd(implementation: str | None, residuals: Any, cotangent: Array) -> Any:
+def _copy_bwd(
+    implementation: str | None, residuals: _Residuals, cotangent: Array
+) -> tuple[Array | None, ...]:
     source, segments = residuals
     if cotangent.dtype == jax.dtypes.float0:
         return (None,) * 5
@@ -69,28 +76,46 @@ ragged_copy = with_vjp(_copy, _copy_fwd, _copy_bwd, static=1)
 # Derivatives. Both primitives are linear in their arrays.
 
 
-def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> Any:
+def _jvp(
+    primitive: Primitive,
+    primals: Sequence[Array],
+    tangents: Sequence[Array | ad.Zero],
+    **params: object,
+) -> tuple[list[Array], list[Array]]:
     arrays = map(ad.instantiate_zeros, tangents[:-3])
-    return primitive.bind(*primals, **params), primitive.bind(*arrays, *primals[-3:], **params)
+    segments = primals[-3:]
+    return primitive.bind(*primals, **params), primitive.bind(*arrays, *segments, **params)
 
 
-def _copy_transpose(cotangents: Any, *operands: Any, implementation: str | None) -> list[Any]:
-    source, destination, *segments = operands
-    like = source.aval if ad.is_undefined_primal(source) else jax.typeof(source)
-    taken = _take(implementation, like, ad.instantiate_zeros(cotangents[0]), *segments)
-    wanted = map(ad.is_undefined_primal, (source, destination))
-    return [x if want else None for x, want in zip(taken, wanted, strict=True)] + [None] * 3
+def _copy_transpose(
+    cotangents: Sequence[Array | ad.Zero],
+    source: Array | ad.UndefinedPrimal,
+    destination: Array | ad.UndefinedPrimal,
+    *segments: Array,
+    implementation: str | None,
+) -> list[Array | None]:
+    like = source.aval if isinstance(source, ad.UndefinedPrimal) else jax.typeof(source)
+    taken, rest = _take(implementation, like, ad.instantiate_zeros(cotangents[0]), *segments)
+    for_source = taken if ad.is_undefined_primal(source) else None
+    for_destination = rest if ad.is_undefined_primal(destination) else None
+    return [for_source, for_destination, None, None, None]
 
 
-def _take_transpose(cotangents: Any, _: Any, *segments: Array, **params: Any) -> list[Any]:
+def _take_transpose(
+    cotangents: Sequence[Array | ad.Zero],
+    _: ad.UndefinedPrimal,
+    *segments: Array,
+    source: ShapedArray,
+    implementation: str | None,
+) -> list[Array | None]:
     arrays = map(ad.instantiate_zeros, cotangents)
-    return [_copy(params["implementation"], *arrays, *segments), None, None, None]
+    return [_copy(implementation, *arrays, *segments), None, None, None]
 
 
 # Batching. Each `vmap` adds a leading axis to every operand, so the batch stays one call.
 
 
-def _batched(axis_data: Any, operands: Sequence[Array], axes: Sequence[int | None]) -> list[Array]:
+def _batched(axis_data: AxisData, operands: Sequence[Array], axes: BatchAxes) -> list[Array]:
     for x in operands:
         require_fixed_shape(x, "an argument under vmap")
     return [
@@ -99,7 +124,9 @@ def _batched(axis_data: Any, operands: Sequence[Array], axes: Sequence[int | Non
     ]
 
 
-def _copy_batch(axis_data: Any, operands: Any, axes: Any, **params: Any) -> Any:
+def _copy_batch(
+    axis_data: AxisData, operands: Sequence[Array], axes: BatchAxes, **params: object
+) -> tuple[list[Array], BatchAxes]:
     if all(axis is None for axis in axes):
         return copy_p.bind(*operands, **params), [None]
     # A source that the batch shares is not repeated.
@@ -107,14 +134,21 @@ def _copy_batch(axis_data: Any, operands: Any, axes: Any, **params: Any) -> Any:
     return copy_p.bind(source, *_batched(axis_data, operands[1:], axes[1:]), **params), [0]
 
 
-def _take_batch(axis_data: Any, operands: Any, axes: Any, *, source: Any, **params: Any) -> Any:
+def _take_batch(
+    axis_data: AxisData,
+    operands: Sequence[Array],
+    axes: BatchAxes,
+    *,
+    source: ShapedArray,
+    **params: object,
+) -> tuple[list[Array], BatchAxes]:
     if all(axis is None for axis in axes):
         return take_p.bind(*operands, source=source, **params), [None, None]
     if axis_data.explicit_mesh_axis:  # an array from the host has no mesh of its own
         mesh = mesh_of(*map(jax.typeof, operands))
         source = source.update(sharding=source.sharding.update(mesh=mesh))
-    source = unmapped_aval(axis_data.size, 0, source, axis_data.explicit_mesh_axis)
-    return take_p.bind(*_batched(axis_data, operands, axes), source=source, **params), [0, 0]
+    batched = unmapped_aval(axis_data.size, 0, source, axis_data.explicit_mesh_axis)
+    return take_p.bind(*_batched(axis_data, operands, axes), source=batched, **params), [0, 0]
 
 
 def _register(primitive: Primitive, emit: Callable[..., list[Array]]) -> None:

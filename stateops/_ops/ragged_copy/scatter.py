@@ -151,7 +151,7 @@ def _until_done(
 
 
 def _number(
-    segments: Segments, ends: Array, first: Any, count: int, unroll: bool = False
+    segments: Segments, ends: Array, first: Array | np.int32 | int, count: int, unroll: bool = False
 ) -> list[Array]:
     """`_locate` for the rows numbered from `first`, `count` of them in each batch element."""
     locate = functools.partial(_locate, unroll, (first + jnp.arange(count)).astype(np.int32))

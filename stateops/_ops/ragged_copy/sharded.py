@@ -3,20 +3,24 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from stateops._core import bits
+from stateops._core.placement import mesh_axes
 from stateops._core.segments import Segments
+from stateops._core.types import Shape, Shaped
 from stateops._ops.ragged_copy.backend import Action, Backend, sum_by_adding
 from stateops._ops.ragged_copy.case import Case
 from stateops._ops.ragged_copy.registry import BACKENDS
 
-_Spec = tuple[tuple[Any, ...], ...]  # for each axis of an array, the mesh axes that split it
+_Spec = tuple[tuple[Hashable, ...], ...]  # for each axis of an array, the mesh axes that split it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Plan:
         """See `Backend.kernel`."""
         return self.backend.write(self.case, source, destination, segments, action)
 
-    def sum(self, source: Array, result: Any, segments: Segments) -> Array:
+    def sum(self, source: Array, result: Shaped, segments: Segments) -> Array:
         """See `Backend.sum`."""
         return self.backend.sum(self.case, source, result, segments)
 
@@ -60,7 +64,8 @@ class _PerShard(Plan):
     def write(self, source: Array, destination: Array, segments: Segments, action: Action) -> Array:
         # A sum runs from the destination's cotangent back into the source's.
         specs = [PartitionSpec(*self.source), PartitionSpec(*self.destination)]
-        specs = specs[::-1] if action == "add" else specs
+        if action == "add":
+            specs.reverse()
         write_shard = functools.partial(self._write_shard, source.dtype, action)
         if action == "copy" and self.gathers and self.case.target.platform == "cpu":
             # A CPU widens narrow floats to send them, which alters their NaNs.
@@ -73,12 +78,12 @@ class _PerShard(Plan):
             check_vma=False,
         )(source, destination, segments)
 
-    def sum(self, source: Array, result: Any, segments: Segments) -> Array:
+    def sum(self, source: Array, result: Shaped, segments: Segments) -> Array:
         # The shards' parts are rounded only once they have been added together.
         return sum_by_adding(self.write, source, result, segments)
 
     def _write_shard(
-        self, dtype: Any, action: Action, source: Array, destination: Array, segments: Segments
+        self, dtype: np.dtype, action: Action, source: Array, destination: Array, segments: Segments
     ) -> Array:
         source = bits.view(source, dtype)
         if action != "add":
@@ -89,7 +94,8 @@ class _PerShard(Plan):
 
     def _own(self, segments: Segments) -> Segments:
         """The part of each segment that writes to this shard's rows."""
-        if not (axes := self.destination[segments.axis]):
+        axes = self.destination[segments.axis]
+        if not axes:
             return segments
         n, read, at = segments
         rows = self.case.destination.shape[segments.axis]
@@ -103,7 +109,8 @@ def plan_for(case: Case, mesh: AbstractMesh, implementation: str | None) -> Plan
     axis, source, destination = case.axis, case.source, case.destination
     if not (case.target.partitioned and mesh.explicit_axes):
         return Plan(implementation, case)
-    if implementation is None and _spec(source)[axis] and source.size > destination.size:
+    is_larger = math.prod(source.shape) > math.prod(destination.shape)
+    if implementation is None and _spec(source)[axis] and is_larger:
         return Plan(implementation, case)  # XLA's gather sends just the rows that move
     written = _spec(destination)
     batch = (
@@ -111,7 +118,7 @@ def plan_for(case: Case, mesh: AbstractMesh, implementation: str | None) -> Plan
     )
     read = (*batch, (), *written[axis + 1 :])
 
-    def shard(shape: tuple[int, ...], spec: _Spec) -> tuple[int, ...]:
+    def shard(shape: Shape, spec: _Spec) -> Shape:
         parts = (math.prod(mesh.shape[name] for name in axes) for axes in spec)
         return tuple(size // part for size, part in zip(shape, parts, strict=True))
 
@@ -128,5 +135,5 @@ def plan_for(case: Case, mesh: AbstractMesh, implementation: str | None) -> Plan
 
 
 def _spec(aval: Any) -> _Spec:
-    entries = [*aval.sharding.spec, *[None] * aval.ndim][: aval.ndim]
-    return tuple(() if x is None else x if isinstance(x, tuple) else (x,) for x in entries)
+    named = tuple(mesh_axes(entry) for entry in aval.sharding.spec)
+    return named + ((),) * (aval.ndim - len(named))

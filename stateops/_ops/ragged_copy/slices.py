@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -113,7 +112,7 @@ def _walk(
         # A shared batch axis has size 1, so there XLA clamps the index to 0.
         element = jnp.unravel_index(i, segments.n.shape)[:-1] if axis else ()
 
-        def corner(row: Array) -> list[Any]:
+        def corner(row: Array) -> list[Array | np.int32]:
             return [
                 *(x.astype(np.int32) for x in element),
                 row,
@@ -141,7 +140,7 @@ def _walk(
 
             return lax.while_loop(lambda carry: carry[0] <= last, move_tile, carry)
 
-        def last_that_fits(tile: int, end: Any) -> Array:
+        def last_that_fits(tile: int, end: Array | int) -> Array:
             # XLA shifts a window that overruns, so rows near the end are moved singly.
             return jnp.minimum(count - 1, jnp.minimum(source.shape[axis] - read, end - at) - tile)
 

@@ -4,12 +4,12 @@ A TPU tiles the last two axes of an array. Rows with axes of their own are whole
 through unchanged. Flat rows share their tiles, so they are shifted into windows of the destination.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, Ref, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
@@ -17,9 +17,9 @@ from jax.experimental.pallas import tpu as pltpu
 class Transfer(NamedTuple):
     """One DMA between two refs."""
 
-    source: Any
-    destination: Any
-    needed: Any = True
+    source: Ref
+    destination: Ref
+    needed: Array | bool = True
 
 
 class Piece(NamedTuple):
@@ -39,13 +39,22 @@ class Chunks(NamedTuple):
     def reach(self, n: Array, at: Array) -> Array:
         return n
 
-    def piece(self, segment: Any, j: Array, band: Array, source: Any, out: Any, via: Any) -> Piece:
+    def piece(
+        self,
+        segment: Sequence[Array],
+        j: Array,
+        band: Array,
+        source: Ref | None,
+        out: Ref,
+        via: Sequence[Ref],
+    ) -> Piece:
         n, read, at = segment
         done = j * self.size
         count = jnp.minimum(n - done, self.size)
         fetches, stores = [], []
         for rows in (1 << bit for bit in range(self.size.bit_length())):
-            before, needed = count & -2 * rows, count & rows != 0
+            before = count & (-2 * rows)  # the rows of the higher bits
+            needed = (count & rows) != 0
             held = via[0].at[pl.ds(before, rows)]
             stores.append(Transfer(held, out.at[pl.ds(at + done + before, rows)], needed))
             if source is not None:
@@ -67,25 +76,36 @@ class Windows(NamedTuple):
     across: int  # 1 if rows lie along the last axis, with a band of `width` for each of a batch
 
     def reach(self, n: Array, at: Array) -> Array:
-        return jnp.where(n > 0, (at & self.tile - 1) + n, 0)
+        return jnp.where(n > 0, (at & (self.tile - 1)) + n, 0)
 
-    def _aligned(self, ref: Any, row: Array, count: int, band: Any) -> tuple[Array, Any]:
+    def _aligned(self, ref: Ref, row: Array, count: int, band: Array) -> tuple[Array, Ref]:
         last = ref.shape[self.across] - count
         start = pl.multiple_of(jnp.clip(row & -self.tile, 0, last), self.tile)
-        index = (
-            pl.ds(start, count),
-            pl.ds(pl.multiple_of(band * self.width, self.width), self.width),
-        )
-        return start, ref.at[index[:: 1 - 2 * self.across]]
+        rows = pl.ds(start, count)
+        columns = pl.ds(pl.multiple_of(band * self.width, self.width), self.width)
+        if self.across:
+            return start, ref.at[columns, rows]
+        return start, ref.at[rows, columns]
 
-    def piece(self, segment: Any, j: Array, band: Array, source: Any, out: Any, via: Any) -> Piece:
-        (n, read, at), (window, incoming), longer = segment, via, self.size + self.tile
+    def piece(
+        self,
+        segment: Sequence[Array],
+        j: Array,
+        band: Array,
+        source: Ref | None,
+        out: Ref,
+        via: Sequence[Ref],
+    ) -> Piece:
+        n, read, at = segment
+        window, incoming = via
+        longer = self.size + self.tile
         out_band, origin = band, 0
         if self.across:
             out_band = lax.div(at, np.int32(out.shape[1]))
             origin = out_band * out.shape[1]
         start, rows = self._aligned(out, at - origin + j * self.size, self.size, out_band)
-        start, fetches = start + origin, [Transfer(rows, window)]
+        start = start + origin
+        fetches = [Transfer(rows, window)]
         if source is not None:
             wanted = start - at + read
             found, source_rows = self._aligned(source, wanted, longer, band)
@@ -104,7 +124,7 @@ class Windows(NamedTuple):
         return Piece(start, fetches, prepare, [Transfer(window, rows)])
 
 
-def _integer(x: Any) -> np.dtype:
+def _integer(x: Array | Ref) -> np.dtype:
     return np.dtype(f"int{8 * x.dtype.itemsize}")
 
 

@@ -2,17 +2,17 @@
 
 import functools
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, Ref, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
 from stateops._core import bits, compat
 from stateops._core.segments import Segments
 from stateops._core.tracing import type_like
+from stateops._dispatch.target import AMPERE
 from stateops._ops.ragged_copy.backend import Action, flat
 from stateops._ops.ragged_copy.balance import BLOCKS, find_segment
 from stateops._ops.ragged_copy.case import Case
@@ -34,11 +34,11 @@ class _Triton(PallasBackend):
         target = case.target
         if why := super().obstacle(case):
             return why
-        is_supported_card = target.kind.startswith("NVIDIA") and target.capability >= 8
+        is_supported_card = target.kind.startswith("NVIDIA") and target.capability >= AMPERE
         if target.platform == "cuda" and not is_supported_card:
             return f"it needs an NVIDIA card from Ampere on, and this is {target.kind}"
         # Pallas switches to 64-bit offsets by size in bytes, but its 32-bit ones are signed.
-        sizes = (x.size for x in (case.source, case.destination))
+        sizes = (math.prod(x.shape) for x in (case.source, case.destination))
         if any(size >= 2**31 and size * case.dtype.itemsize <= 2**32 for size in sizes):
             return "it can't address an array of 2**31 elements or more in 4 GiB or less"
         if target.platform == "cuda" and target.exported:
@@ -54,7 +54,7 @@ class _Triton(PallasBackend):
 
 
 def write(
-    source: Array, destination: Array, segments: Segments, action: Action, interpret: Any = False
+    source: Array, destination: Array, segments: Segments, action: Action, interpret: bool = False
 ) -> Array:
     """Moves masked tiles of rows, dealt round-robin to the blocks. See `Backend.kernel`."""
     width = math.prod(destination.shape[segments.axis + 1 :])
@@ -65,7 +65,7 @@ def write(
         columns //= 2
     tile = min(elements // columns, _TILE_ROWS), columns
     # Triton lacks most kinds of float8.
-    dtype = np.dtype(f"uint{8 * destination.dtype.itemsize}")
+    dtype = bits.unsigned(destination.dtype)
     buffer = bits.view(destination, dtype).reshape(-1, width)
     most = pl.cdiv(len(buffer), tile[0]) * pl.cdiv(width, columns)
     sources = [bits.view(source, dtype).reshape(-1, width)] if action == "copy" else []
@@ -85,9 +85,10 @@ def write(
     return bits.view(result.reshape(destination.shape), destination.dtype)
 
 
-def _kernel(tile: tuple[int, int], _: Any, ends: Any, reads: Any, writes: Any, *refs: Any) -> None:
+def _kernel(tile: tuple[int, int], _: Ref, ends: Ref, reads: Ref, writes: Ref, *refs: Ref) -> None:
     *source, out = refs
-    total, (rows, width) = ends[ends.shape[0] - 1], out.shape
+    total = ends[ends.shape[0] - 1]
+    rows, width = out.shape
     across = pl.cdiv(width, tile[1])
     tiles = lax.div(total - 1 + tile[0], np.int32(tile[0])) * across
     block, blocks = pl.program_id(0), pl.num_programs(0)
