@@ -4,7 +4,7 @@ import abc
 import math
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -32,10 +32,12 @@ from stateops._core.indices import (
     static_size,
 )
 from stateops._core.tracing import broadcasting, is_known
-from stateops._core.types import ArrayInput
+from stateops._core.types import ArrayInput, Shape
 from stateops._display.summary import Displayed, Gauge, Summary, is_array, named_leaves, peek
 from stateops._ops.attention.case import Options
 from stateops._ops.attention.registry import BACKENDS
+
+_SCORE_AXES = "[slots, q_heads, T, capacity]"
 
 
 class Cache(sequences.Rows, Displayed):
@@ -99,21 +101,10 @@ class Cache(sequences.Rows, Displayed):
         self._check()
         check_mode(mode)
         k, v = as_array(k, "k", self.dtype), as_array(v, "v", self.dtype)
-        tokens = k.shape[:1] if k.ndim == 3 else (self.slots, *k.shape[1:2])
-        for name, x, width in (("k", k, self.head_dim), ("v", v, self.value_dim)):
-            if x.shape != (*tokens, self.heads, width):
-                row = f"heads={self.heads}, {'head_dim' if width == self.head_dim else 'value_dim'}"
-                raise ValueError(
-                    f"{name} is {describe(x)}, but it must be [slots={self.slots}, T, {row}="
-                    f"{width}] or, packed, [tokens, {row}={width}]. k and v need the same tokens."
-                )
-            if x.dtype != self.dtype:
-                raise TypeError(
-                    f"{name} is {describe(x)}, but the cache holds {self.dtype}. "
-                    "Cast it with .astype(cache.dtype)."
-                )
-        n, layer = self._read_counts(n, k), self._read_layer(layer)
-        if mode is None and all(map(is_known, jax.tree.leaves((self, n, layer)))):
+        self._check_rows(k, v)
+        n = self._read_counts(n, k)
+        layer = self._read_layer(layer)
+        if mode is None and _all_known(self, n, layer):
             with jax.ensure_compile_time_eval():
                 counts = sequences.room(self, n, layer, k.shape[-3])
             sequences.require_room(self, *map(np.array, counts))
@@ -170,41 +161,42 @@ class Cache(sequences.Rows, Displayed):
             IndexError: A query is known to need a row that the cache has forgotten.
         """
         self._check()
-        q = as_array(q, "q", self.dtype)
-        fits = q.ndim == 3 or (q.ndim == 4 and len(q) == self.slots)
-        if not fits or q.shape[-1] != self.head_dim or q.shape[-2] % self.heads:
-            row = f"a multiple of heads={self.heads}, head_dim={self.head_dim}"
-            raise ValueError(
-                f"q is {describe(q)}, but it must be [slots={self.slots}, T, {row}] or, packed, "
-                f"[tokens, {row}]."
-            )
-        if not jnp.issubdtype(q.dtype, jnp.floating):
-            raise TypeError(f"q is {describe(q)}, but it must have a floating dtype.")
-        scale = self.head_dim**-0.5 if scale is None else scale
+        q = self._read_queries(q)
+        if scale is None:
+            scale = self.head_dim**-0.5
         if np.ndim(scale):
             raise ValueError(f"scale must be a scalar; got shape {np.shape(scale)}.")
         check_option(implementation, "implementation", (None, *BACKENDS.names))
-        scores = self.slots, q.shape[-2], q.shape[-3], self.capacity
+        tokens, q_heads = q.shape[-3:-1]
+        scores = self.slots, q_heads, tokens, self.capacity
         size = self._read_window(window, causal)
-        given = {
-            "scale": scale,
-            "window": size,
-            "sinks": _read_logits(sinks, "sinks", scores[1:2], "[q_heads]"),
-            "bias": _read_logits(bias, "bias", scores, "[slots, q_heads, T, capacity]"),
-            "mask": _read_logits(mask, "mask", scores, "[slots, q_heads, T, capacity]"),
-        }
-        fixed = int(size) if size is not None and isinstance(window, int | None) else None
-        static = bool(causal), fixed, _read_soft_cap(soft_cap)
-        options = Options(self.capacity, self.value_dim, *static, implementation)
+        scoring = sequences.Scoring(
+            scale=scale,
+            window=size,
+            sinks=_read_sinks(sinks, q_heads),
+            bias=_read_bias(bias, scores),
+            mask=_read_mask(mask, scores),
+        )
+        static_window = None
+        if size is not None and isinstance(window, int | None):
+            static_window = int(size)
+        options = Options(
+            capacity=self.capacity,
+            value_dim=self.value_dim,
+            causal=bool(causal),
+            window=static_window,
+            soft_cap=_read_soft_cap(soft_cap),
+            implementation=implementation,
+        )
         layer = self._read_layer(layer)
         if n is None and causal and q.ndim == 4:
             padding.require_none(self.lengths, q.shape[1], layer)
         n = self._read_counts(n, q)
-        if self.window is not None and all(map(is_known, jax.tree.leaves((self, n, layer, size)))):
+        if self.window is not None and _all_known(self, n, layer, size):
             with jax.ensure_compile_time_eval():
                 counts = sequences.remembered(self, n, layer, size)
             Rule(held.forgets)(*map(np.array, counts))
-        result = sequences.attend(self, q, n, layer, given, options)
+        result = sequences.attend(self, q, n, layer, scoring, options)
         reads.note(self, result)
         return result
 
@@ -223,7 +215,8 @@ class Cache(sequences.Rows, Displayed):
             them. A query sees nothing if it is padding or a row that it needs isn't held.
         """
         self._check()
-        queries, layer = static_size(queries, "queries"), self._read_layer(layer)
+        queries = static_size(queries, "queries")
+        layer = self._read_layer(layer)
         if n is None:
             padding.require_none(self.lengths, queries, layer)
         return self._mask(queries, n, layer, None)
@@ -252,8 +245,8 @@ class Cache(sequences.Rows, Displayed):
             lengths: For each slot, or for all. A stacked cache also takes `[slots, layers]`.
         """
         self._check()
-        by_layer = known_or_traced(lengths, "lengths")[0].ndim == 2
-        shape = self.lengths.shape if by_layer else (self.slots,)
+        given, _ = known_or_traced(lengths, "lengths")
+        shape = self.lengths.shape if given.ndim == 2 else (self.slots,)
         most = bounded_integers(lengths, "lengths", shape, MAX_INDEX, "it counts rows")
         return self._changed(sequences.truncate, most)
 
@@ -267,9 +260,7 @@ class Cache(sequences.Rows, Displayed):
             to: An index, a vector of them, or a boolean for each slot.
         """
         self._check()
-        source = bounded_integers(
-            source, "source", (), self.slots - 1, f"there are {self.slots} slots"
-        )
+        source = self._read_slot_indices(source, "source", ())
         return self._changed(sequences.copy_slot, source, self._read_slots(to, "to"))
 
     def reorder(self, parents: ArrayInput) -> Self:
@@ -281,8 +272,7 @@ class Cache(sequences.Rows, Displayed):
             parents: An index for each slot. A slot whose traced index is out of range stays.
         """
         self._check()
-        why = f"there are {self.slots} slots"
-        parents = bounded_integers(parents, "parents", (self.slots,), self.slots - 1, why)
+        parents = self._read_slot_indices(parents, "parents", (self.slots,))
         return self._changed(sequences.reorder, parents.reshape(-1))
 
     def _mask(
@@ -306,14 +296,15 @@ class Cache(sequences.Rows, Displayed):
         """The array that holds the keys."""
 
     def _summary(self) -> Summary:
-        name, leaves = type(self).__name__, named_leaves(self)
-        arrays = all(map(is_array, jax.tree.leaves(self, is_leaf=lambda x: x is None)))
-        if not arrays or min(len(self._keys().shape) - 3, self.lengths.ndim) <= bool(self.layers):
+        name = type(self).__name__
+        leaves = named_leaves(self)
+        if not self._has_its_axes():
             return Summary(name, leaves)
         names = ["slots", "capacity", "heads", "head_dim", "dtype", "storage", "layers", "window"]
         if self.value_dim != self.head_dim:
             names.insert(4, "value_dim")
-        facts, gauges = {x: getattr(self, x) for x in names if getattr(self, x) is not None}, []
+        facts = {x: getattr(self, x) for x in names if getattr(self, x) is not None}
+        gauges = []
         lengths, dropped = peek(self.lengths), peek(self.dropped)
         if lengths is not None and dropped is not None:
             forgotten = peek(self.forgotten) if self.window else None
@@ -323,11 +314,22 @@ class Cache(sequences.Rows, Displayed):
             facts["lengths"] = lengths.ravel().tolist()
             if dropped.any():
                 facts["dropped"] = dropped.ravel().tolist()
-            gauges = [
-                Gauge(f"slot {', '.join(map(str, i))}", int(n), self.capacity, int(dropped[i]))
-                for i, n in np.ndenumerate(rows)
-            ]
+            for i, n in np.ndenumerate(rows):
+                label = f"slot {', '.join(map(str, i))}"
+                gauges.append(Gauge(label, int(n), self.capacity, int(dropped[i])))
         return Summary(name, leaves, facts, gauges, inline=0)
+
+    def _has_its_axes(self) -> bool:
+        """Whether the fields are arrays of a cache's rank: `jax.tree.map` can put anything in."""
+        if not all(map(is_array, jax.tree.leaves(self, is_leaf=lambda x: x is None))):
+            return False
+        axes = self._count_axes
+        return self.lengths.ndim >= axes and len(self._keys().shape) >= axes + 3
+
+    @property
+    def _count_axes(self) -> int:
+        """The rank of `lengths`, unless a transformation has added leading axes."""
+        return 2 if self.layers else 1
 
     @broadcasting()
     def _view(self, values: bool) -> Array:
@@ -335,13 +337,14 @@ class Cache(sequences.Rows, Displayed):
             return jnp.where(mask[..., None, None], x, 0)
 
         def view(cache: Self) -> Array:
-            if cache.lengths.ndim > (2 if self.layers else 1):
+            if cache.lengths.ndim > self._count_axes:
                 return jax.vmap(view)(cache)
             rows = quantized.decode(cache._in_order(values))
             positions = held.Held(cache.forgotten, cache.lengths).by_column(self.capacity)
-            return bits.exactly(masked, positions < cache.lengths[..., None])(
-                rows if self.layers else rows[:, 0]
-            )
+            is_held = positions < cache.lengths[..., None]
+            if not self.layers:
+                rows = rows[:, 0]
+            return bits.exactly(masked, is_held)(rows)
 
         require_fields_alive(self)
         return view(self)
@@ -351,11 +354,40 @@ class Cache(sequences.Rows, Displayed):
         name = type(self).__name__
         if not hasattr(self.lengths, "ndim"):
             raise TypeError(f"The fields of this {name} aren't arrays. Make it with {name}.create.")
-        if self.lengths.ndim != (2 if self.layers else 1):
+        if self.lengths.ndim != self._count_axes:
             raise ValueError(
                 f"This {name} has extra leading axes: its lengths are {describe(self.lengths)}. "
                 f"Use it under jax.vmap, or stack layers with {name}.create(..., layers=)."
             )
+
+    def _check_rows(self, k: Array, v: Array) -> None:
+        tokens = k.shape[:1] if k.ndim == 3 else (self.slots, *k.shape[1:2])
+        for name, x, width in (("k", k, self.head_dim), ("v", v, self.value_dim)):
+            if x.shape != (*tokens, self.heads, width):
+                last_axis = "head_dim" if width == self.head_dim else "value_dim"
+                row = f"heads={self.heads}, {last_axis}={width}"
+                raise ValueError(
+                    f"{name} is {describe(x)}, but it must be [slots={self.slots}, T, {row}] or, "
+                    f"packed, [tokens, {row}]. k and v need the same tokens."
+                )
+            if x.dtype != self.dtype:
+                raise TypeError(
+                    f"{name} is {describe(x)}, but the cache holds {self.dtype}. "
+                    "Cast it with .astype(cache.dtype)."
+                )
+
+    def _read_queries(self, q: ArrayInput) -> Array:
+        q = as_array(q, "q", self.dtype)
+        fits = q.ndim == 3 or (q.ndim == 4 and len(q) == self.slots)
+        if not fits or q.shape[-1] != self.head_dim or q.shape[-2] % self.heads:
+            row = f"a multiple of heads={self.heads}, head_dim={self.head_dim}"
+            raise ValueError(
+                f"q is {describe(q)}, but it must be [slots={self.slots}, T, {row}] or, packed, "
+                f"[tokens, {row}]."
+            )
+        if not jnp.issubdtype(q.dtype, jnp.floating):
+            raise TypeError(f"q is {describe(q)}, but it must have a floating dtype.")
+        return q
 
     def _read_counts(self, n: ArrayInput | None, rows: Array) -> Indices:
         """`n` for padded or packed `rows`."""
@@ -384,7 +416,8 @@ class Cache(sequences.Rows, Displayed):
                 f"{self.window}, and forgets. Create one without a window."
             )
         size = read_window(self.window if window is None else window, causal)
-        return (np if are_known(size) else jnp).minimum(size, np.int32(self.window))
+        xp: ModuleType = np if are_known(size) else jnp
+        return xp.minimum(size, np.int32(self.window))
 
     def _read_layer(self, layer: ArrayLike | None) -> Indices | None:
         name = type(self).__name__
@@ -406,7 +439,15 @@ class Cache(sequences.Rows, Displayed):
             )
         if kind is bool:
             return value.astype(bool)
-        return bounded_integers(slots, name, None, self.slots - 1, f"there are {self.slots} slots")
+        return self._read_slot_indices(slots, name, None)
+
+    def _read_slot_indices(self, indices: ArrayInput, name: str, shape: Shape | None) -> Indices:
+        why = f"there are {self.slots} slots"
+        return bounded_integers(indices, name, shape, self.slots - 1, why)
+
+
+def _all_known(*trees: object) -> bool:
+    return all(map(is_known, jax.tree.leaves(trees)))
 
 
 def _too_many(xp: ModuleType, slots: int, tokens: int, n: Indices) -> Iterator[Violation]:
@@ -426,23 +467,46 @@ def read_window(window: ArrayLike | None, causal: bool) -> Indices | None:
     return check(in_range("window", 1, MAX_INDEX, why), size)[0]
 
 
-def _read_soft_cap(soft_cap: Any) -> float | None:
+def _read_soft_cap(soft_cap: float | None) -> float | None:
+    if soft_cap is None:
+        return None
     if isinstance(soft_cap, jax.core.Tracer):
         raise TypeError("soft_cap is static, so it can't be traced. Pass a Python number.")
-    if soft_cap is not None and not 0 < soft_cap < math.inf:
+    if not 0 < soft_cap < math.inf:
         raise ValueError(f"soft_cap must be positive and finite, or None; got {soft_cap}.")
-    return None if soft_cap is None else float(soft_cap)
+    return float(soft_cap)
 
 
-def _read_logits(value: Any, name: str, shape: tuple[int, ...], axes: str) -> Array | None:
-    """`sinks`, `bias` or `mask`, checked to broadcast to `shape`."""
-    if value is None:
+def _read_sinks(sinks: ArrayInput | None, q_heads: int) -> Array | None:
+    if sinks is None:
         return None
-    x = as_array(value, name)
-    if name == "bias" and x.dtype == bool:
+    sinks = as_array(sinks, "sinks")
+    _require_broadcast(sinks, "sinks", (q_heads,), "[q_heads]")
+    return jnp.broadcast_to(sinks, (q_heads,))
+
+
+def _read_bias(bias: ArrayInput | None, scores: Shape) -> Array | None:
+    if bias is None:
+        return None
+    bias = as_array(bias, "bias")
+    if bias.dtype == bool:
         raise TypeError("bias is added to the scores, but holds booleans. Pass it as mask.")
-    if name == "mask" and x.dtype != bool:
-        raise TypeError(f"mask is {describe(x)}, but it must hold booleans. To add it, use bias.")
+    _require_broadcast(bias, "bias", scores, _SCORE_AXES)
+    return bias
+
+
+def _read_mask(mask: ArrayInput | None, scores: Shape) -> Array | None:
+    if mask is None:
+        return None
+    mask = as_array(mask, "mask")
+    if mask.dtype != bool:
+        raise TypeError(
+            f"mask is {describe(mask)}, but it must hold booleans. To add it, use bias."
+        )
+    _require_broadcast(mask, "mask", scores, _SCORE_AXES)
+    return mask
+
+
+def _require_broadcast(x: Array, name: str, shape: Shape, axes: str) -> None:
     if not broadcasts_to(x, shape):
         raise ValueError(f"{name} is {describe(x)}, but must broadcast to {axes} = {list(shape)}.")
-    return jnp.broadcast_to(x, shape) if name == "sinks" else x

@@ -48,7 +48,8 @@ class Held(NamedTuple):
 
 def read_window(window: int, capacity: int) -> int:
     """The `window` of a `create`."""
-    if (window := static_size(window, "window", 1)) > capacity:
+    window = static_size(window, "window", 1)
+    if window > capacity:
         raise ValueError(
             f"window is {window}, but a slot has a capacity of {capacity} rows. For calls of up to "
             f"T tokens, give it {window - 1} + T."

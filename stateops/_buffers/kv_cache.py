@@ -1,9 +1,9 @@
 """`KVCache`: the keys and values of a batch of sequences that grow at different rates."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from stateops._buffers import quantized, slot_rows
 from stateops._buffers.cache import Cache
 from stateops._buffers.held import Held, read_window
 from stateops._buffers.quantized import Stored
-from stateops._buffers.sequences import spec_of
+from stateops._buffers.sequences import MeshAxes, RowOperands, spec_of
 from stateops._core import bits
 from stateops._core.checks import Indices, Rule, Violation
 from stateops._core.indices import static_size
@@ -90,11 +90,14 @@ class KVCache(Cache):
                 call takes up to `capacity - window + 1` tokens.
             sharding: How to spread `(slots, heads)` over a mesh, such as `P("data", "model")`.
         """
-        sizes = {"slots": slots, "heads": heads, "capacity": capacity, "head_dim": head_dim}
-        slots, heads, capacity, head_dim = (static_size(x, name, 1) for name, x in sizes.items())
+        slots = static_size(slots, "slots", 1)
+        heads = static_size(heads, "heads", 1)
+        capacity = static_size(capacity, "capacity", 1)
+        head_dim = static_size(head_dim, "head_dim", 1)
         stack = () if layers is None else (static_size(layers, "layers", 1),)
         value_dim = head_dim if value_dim is None else static_size(value_dim, "value_dim", 1)
-        window = None if window is None else read_window(window, capacity)
+        if window is not None:
+            window = read_window(window, capacity)
         stored, by_slot = _shardings(sharding)
 
         def zeros(width: int, dtype: DTypeLike) -> Array:
@@ -132,8 +135,9 @@ class KVCache(Cache):
     def _keys(self) -> Stored:
         return self.stored_k
 
-    def _head_spec(self) -> tuple[Any, Any]:
-        slots, heads, *_ = spec_of(quantized.parts(self.stored_k)[0])
+    def _head_spec(self) -> tuple[MeshAxes, MeshAxes]:
+        codes, _ = quantized.parts(self.stored_k)
+        slots, heads, *_ = spec_of(codes)
         return slots, heads
 
     def _room_rule(self) -> Rule:
@@ -159,7 +163,8 @@ class KVCache(Cache):
         reads = starts[:, None]
         if self.window is not None:
             reads = jnp.stack([starts, starts + counts[:, 0]], -1)
-        axes = 0 if k.ndim == 4 else None, 1
+        slot_axis = 0 if k.ndim == 4 else None  # packed rows have none
+        axes = slot_axis, 1
 
         def write(x: Array, rows: Array) -> Array:
             return slot_rows.write(_rows(x), rows, axes, counts, reads, at).reshape(x.shape)
@@ -182,18 +187,20 @@ class KVCache(Cache):
     def _erased(self, n: Array, starts: Array) -> Self:
         return self._map(lambda x: slot_rows.erase(_rows(x), n, starts).reshape(x.shape))
 
-    def _map(self, fun: Any, *others: Any) -> Self:
+    def _map(self, fun: Callable[..., Array], *others: tuple[Stored, Stored]) -> Self:
         k, v = jax.tree.map(fun, (self.stored_k, self.stored_v), *others)
         return dataclasses.replace(self, stored_k=k, stored_v=v)
 
-    def _operands(self) -> dict[str, Any]:
-        rows = jax.tree.map(_rows, (self.stored_k, self.stored_v))
-        (k, k_scales), (v, v_scales) = map(quantized.parts, rows)
-        return {"k": k, "v": v, "k_scales": k_scales, "v_scales": v_scales, "table": None}
+    def _operands(self) -> RowOperands:
+        k, k_scales = quantized.parts(jax.tree.map(_rows, self.stored_k))
+        v, v_scales = quantized.parts(jax.tree.map(_rows, self.stored_v))
+        return RowOperands(k=k, v=v, k_scales=k_scales, v_scales=v_scales, table=None)
 
     def _in_order(self, values: bool) -> Stored:
         def move(x: Array) -> Array:
-            return jnp.moveaxis(x if self.layers else x[:, :, None], 1, 3)
+            if not self.layers:
+                x = x[:, :, None]
+            return jnp.moveaxis(x, 1, 3)
 
         return jax.tree.map(bits.exactly(move), self.stored_v if values else self.stored_k)
 
@@ -222,7 +229,9 @@ def _overflows(xp: ModuleType, lengths: Indices, n: Indices, fits: Indices) -> I
     )
 
 
-def _shardings(sharding: Any) -> tuple[Any, Any]:
+def _shardings(
+    sharding: NamedSharding | PartitionSpec | None,
+) -> tuple[NamedSharding | None, NamedSharding | None]:
     """The shardings of the stored rows and of the counts."""
     if sharding is None:
         return None, None

@@ -3,13 +3,12 @@
 import functools
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.tree_util import keystr
+from jax.tree_util import PyTreeDef, keystr
 
 from stateops._core.arrays import as_array, describe, is_numbers
 from stateops._core.checks import Indices, Rule, Violation, check
@@ -24,12 +23,10 @@ from stateops._core.indices import (
 )
 from stateops._core.placement import replicated
 from stateops._core.tracing import vary_like
-from stateops._core.types import ArrayInput, PyTree, Tree
+from stateops._core.types import ArrayInput, Result, Shape, Tree
 from stateops._core.unchecked import unchecked_indices
 from stateops._ops.read_rows import read_runs
 from stateops._ops.rows import copy_rows, zero_rows
-
-Result = TypeVar("Result")
 
 
 def pack(padded: Tree, lengths: ArrayInput, size: int, *, mode: DropMode = None) -> Tree:
@@ -118,13 +115,13 @@ def packed_map(
     packed, (size,) = _read_arrays(packed, "packed", "[size, ...]", 1)
     max_length = static_size(max_length, "max_length")
     batch_size = static_size(batch_size, "batch_size", 1)
-    segments = _segments(_read_lengths(lengths, size, max_length, mode), size, max_length)
-    count = len(segments[0])
+    n, starts = _segments(_read_lengths(lengths, size, max_length, mode), size, max_length)
+    count = len(n)
     batch_size = min(batch_size, count)
-    whole = count - count % batch_size if count else 0
+    whole = count - count % batch_size if count else 0  # the sequences in full batches
 
     @jax.jit  # so that `fn` is traced once for its shapes and for the loop
-    def apply(padded: PyTree, n: Array) -> Any:
+    def apply(padded: Tree, n: Array) -> Result:
         result, shape = _read_arrays(fn(padded, n), "fn's result", "[b, max_length, ...]", 2)
         if shape != (len(n), max_length):
             raise ValueError(
@@ -133,18 +130,19 @@ def packed_map(
             )
         return result
 
-    def run(n: Array, starts: Array) -> Any:
+    def run(n: Array, starts: Array) -> Result:
         return apply(_to_padded(packed, n, starts, max_length), n)
 
-    def step(out: PyTree, batch: tuple[Array, Array]) -> tuple[Any, None]:
+    def step(out: Result, batch: tuple[Array, Array]) -> tuple[Result, None]:
         return _to_packed(run(*batch), out, *batch), None
 
-    like = jax.eval_shape(run, *(x[:batch_size] for x in segments))
-    out = jax.tree.map(lambda x: vary_like(zero_rows(size, x, 2), x, *segments), like)
+    like = jax.eval_shape(run, n[:batch_size], starts[:batch_size])
+    out = jax.tree.map(lambda x: vary_like(zero_rows(size, x, 2), x, n, starts), like)
     if whole:
-        out = lax.scan(step, out, tuple(x[:whole].reshape(-1, batch_size) for x in segments))[0]
+        batches = n[:whole].reshape(-1, batch_size), starts[:whole].reshape(-1, batch_size)
+        out, _ = lax.scan(step, out, batches)
     if whole < count:
-        out = step(out, (segments[0][whole:], segments[1][whole:]))[0]
+        out, _ = step(out, (n[whole:], starts[whole:]))
     return out
 
 
@@ -159,7 +157,8 @@ def segment_ids(lengths: ArrayInput, size: int, *, mode: DropMode = None) -> Arr
         [0 0 1 2]
     """
     size = static_size(size, "size")
-    return _locate(_read_lengths(lengths, size, MAX_INDEX, mode), size)[0]
+    ids, _ = _locate(_read_lengths(lengths, size, MAX_INDEX, mode), size)
+    return ids
 
 
 def segment_positions(lengths: ArrayInput, size: int, *, mode: DropMode = None) -> Array:
@@ -172,12 +171,13 @@ def segment_positions(lengths: ArrayInput, size: int, *, mode: DropMode = None) 
         [0 1 0 0]
     """
     size = static_size(size, "size")
-    return _locate(_read_lengths(lengths, size, MAX_INDEX, mode), size)[1]
+    _, positions = _locate(_read_lengths(lengths, size, MAX_INDEX, mode), size)
+    return positions
 
 
-def _read_arrays(tree: PyTree, name: str, needs: str, axes: int) -> tuple[Any, tuple[int, ...]]:
+def _read_arrays(tree: Tree, name: str, needs: str, axes: int) -> tuple[Tree, Shape]:
     """`tree` with arrays for leaves, and the first `axes` sizes, which they must share."""
-    structure: Any
+    structure: PyTreeDef
     leaves, structure = jax.tree.flatten_with_path(tree, is_leaf=is_numbers)
     if not leaves:
         raise ValueError(f"{name} must have at least one array; got {tree!r}.")
@@ -199,7 +199,9 @@ def _read_lengths(lengths: ArrayInput, size: int, max_length: int, mode: DropMod
     counts = bounded_integers(lengths, "lengths", None, MAX_INDEX, "it counts rows")
     if counts.ndim != 1:
         raise ValueError(f"lengths must be a vector; got shape {counts.shape}.")
-    return counts if mode == "drop" else check(Rule(_overflows, (size, max_length)), counts)[0]
+    if mode == "drop":
+        return counts
+    return check(Rule(_overflows, (size, max_length)), counts)[0]
 
 
 def _overflows(xp: ModuleType, size: int, max_length: int, n: Indices) -> Iterator[Violation]:
@@ -214,24 +216,30 @@ def _overflows(xp: ModuleType, size: int, max_length: int, n: Indices) -> Iterat
 def _ends(lengths: Array, size: int) -> Array:
     """The running sum of `lengths`, up to `size`."""
     ends = jnp.minimum(jnp.cumsum(jnp.clip(lengths, 0, size), dtype=np.uint32), size)
-    # A sum that wraps has reached `size` first.
-    return (lax.cummax(ends) if len(lengths) * size > MAX_INDEX else ends).astype(np.int32)
+    if len(lengths) * size > MAX_INDEX:
+        ends = lax.cummax(ends)  # a sum that wraps has reached `size` first
+    return ends.astype(np.int32)
+
+
+def _edges(lengths: Array, size: int) -> Array:
+    """Where each packed sequence starts, and then where the last one ends."""
+    return jnp.pad(_ends(replicated(lengths), size), (1, 0))
 
 
 @functools.partial(jax.jit, static_argnames=("size", "max_length"))
 def _segments(lengths: Array, size: int, max_length: int) -> tuple[Array, Array]:
     """How many rows of each sequence fit both forms, and where it starts when packed."""
-    edges = jnp.pad(_ends(replicated(lengths), size), (1, 0))
+    edges = _edges(lengths, size)
     return jnp.minimum(edges[1:] - edges[:-1], max_length), edges[:-1]
 
 
-def _to_packed(padded: PyTree, packed: PyTree, n: Array, starts: Array) -> Any:
+def _to_packed(padded: Tree, packed: Tree, n: Array, starts: Array) -> Tree:
     count, max_length = jax.tree.leaves(padded)[0].shape[:2]
     rows = jax.tree.map(lambda x: x.reshape(count * max_length, *x.shape[2:]), padded)
     return copy_rows(rows, packed, n, jnp.arange(count, dtype=np.int32) * max_length, starts)
 
 
-def _to_padded(packed: PyTree, n: Array, starts: Array, max_length: int) -> Any:
+def _to_padded(packed: Tree, n: Array, starts: Array, max_length: int) -> Tree:
     def pad(x: Array) -> Array:
         return read_runs(x, n, starts, max_length).reshape(len(n), max_length, *x.shape[1:])
 
@@ -239,14 +247,14 @@ def _to_padded(packed: PyTree, n: Array, starts: Array, max_length: int) -> Any:
 
 
 @functools.partial(jax.jit, static_argnames="size")
-def _pack(padded: PyTree, lengths: Array, size: int) -> Any:
+def _pack(padded: Tree, lengths: Array, size: int) -> Tree:
     blank = jax.tree.map(lambda x: zero_rows(size, x, 2), padded)
     max_length = jax.tree.leaves(padded)[0].shape[1]
     return _to_packed(padded, blank, *_segments(lengths, size, max_length))
 
 
 @functools.partial(jax.jit, static_argnames="max_length")
-def _unpack(packed: PyTree, lengths: Array, max_length: int) -> Any:
+def _unpack(packed: Tree, lengths: Array, max_length: int) -> Tree:
     size = len(jax.tree.leaves(packed)[0])
     n, starts = _segments(lengths, size, max_length)
     return _to_padded(packed, n, starts, max_length)
@@ -255,6 +263,7 @@ def _unpack(packed: PyTree, lengths: Array, max_length: int) -> Any:
 @functools.partial(jax.jit, static_argnames="size")
 @unchecked_indices
 def _locate(lengths: Array, size: int) -> tuple[Array, Array]:
-    edges, row = jnp.pad(_ends(replicated(lengths), size), (1, 0)), jnp.arange(size, dtype=np.int32)
+    edges = _edges(lengths, size)
+    row = jnp.arange(size, dtype=np.int32)
     ids = jnp.cumsum(jnp.zeros_like(row).at[edges[1:]].add(1, mode="drop"))
     return ids, jnp.where(ids < len(lengths), row - edges[ids], 0)

@@ -21,7 +21,8 @@ def note_append(
     """Notes whether the append that turned the lengths `before` into `after` had padding."""
     padded = dict(_padded.get(before, {}))
     padded.pop(_known(layer), None)
-    if rows.ndim == 4 and (tokens := rows.shape[1]) > 1:  # a single query has one row to match
+    if rows.ndim == 4 and rows.shape[1] > 1:  # a single query has one row to match
+        tokens = rows.shape[1]
         is_full = are_known(n) and np.all(n == tokens)
         if not is_full:
             padded[_known(layer)] = tokens
@@ -47,4 +48,6 @@ def require_none(lengths: Array, queries: int, layer: Indices | None) -> None:
 
 
 def _known(layer: Indices | None) -> int | None:
-    return int(layer) if layer is not None and are_known(layer) else None
+    if layer is None or not are_known(layer):
+        return None
+    return int(layer)

@@ -56,7 +56,8 @@ class PageTable(NamedTuple):
     @unchecked_indices
     def plan(self, layer: Array, held: Held, n: Array, most: int) -> Plan:
         """Serves the slots in order, each with up to `n <= most` rows, until the pool is empty."""
-        slots, size = np.arange(len(n), dtype=np.int32), self.size
+        slots = np.arange(len(n), dtype=np.int32)
+        size = self.size
         entry, within, has_last = self._end(held)
         last = _get(self.table, (slots, layer, entry))
         partial = has_last & (n > 0)
@@ -100,9 +101,8 @@ class PageTable(NamedTuple):
     ) -> tuple["PageTable", Unused]:
         """Gives each slot that `moves` its parent's pages. The bounds are `[slots, layers]`."""
         old = finished(self._pages(self._holds(before) & moves[:, None, None]))
-        count = jnp.where(
-            moves[:, None], jnp.minimum(self._pages_for(after), self.table.shape[2]), 0
-        )
+        needed = jnp.minimum(self._pages_for(after), self.table.shape[2])
+        count = jnp.where(moves[:, None], needed, 0)
         # The condition is always false. It makes the write depend on that read, and on those of a
         # `release`, so that XLA doesn't copy the table.
         count = jnp.where((old.max() > self.no_page) | (self.free_count.min() < 0), 0, count)
@@ -147,12 +147,15 @@ class PageTable(NamedTuple):
     def _end(self, held: Held) -> tuple[Array, Array, Array]:
         """The entry of each slot's next row, its row in that page, and whether the slot has it."""
         page, within = split(held.stop, self.size)
-        has_page = within > 0 if held.first is None else (within > 0) & (held.first < held.stop)
+        has_page = within > 0
+        if held.first is not None:
+            has_page &= held.first < held.stop
         return self._entry(held, page), within, has_page
 
     def _holds(self, held: Held) -> Array:
         """Which entries of the table the slots hold."""
-        count, entries = self._pages_for(held), np.arange(self.table.shape[2], dtype=np.int32)
+        count = self._pages_for(held)
+        entries = np.arange(self.table.shape[2], dtype=np.int32)
         if held.first is None:
             return count[..., None] > entries
         first = split(held.first, self.size)[0]
@@ -169,7 +172,8 @@ class PageTable(NamedTuple):
         A slot may have left rows at the end of a shared page, now or when it copied the page. So if
         anything has `changed`, the last page of every slot is searched for unused rows.
         """
-        slots, (entry, within, has_last) = np.arange(len(pages), dtype=np.int32), self._end(held)
+        slots = np.arange(len(pages), dtype=np.int32)
+        entry, within, has_last = self._end(held)
         last = _get(self.table, (slots[:, None], self._layers, entry))
         pages, last = finished((pages, jnp.where(changed & has_last, last, self.no_page)))
         at = self._layers[:, None], pages

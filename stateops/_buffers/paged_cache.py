@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from stateops._buffers.cache import Cache
 from stateops._buffers.held import Held, read_window
 from stateops._buffers.page_table import PageTable, Plan, Unused, split
 from stateops._buffers.quantized import Stored
-from stateops._buffers.sequences import at_layer, spec_of
+from stateops._buffers.sequences import MeshAxes, RowOperands, at_layer, spec_of
 from stateops._core import bits
 from stateops._core.checks import Indices, Rule, Violation
 from stateops._core.indices import static_size
@@ -113,12 +113,16 @@ class PagedKVCache(Cache):
             sharding: How to spread `(slots, heads)` over a mesh. All the slots share the pool, so
                 only the heads can be split: `P(None, "model")`.
         """
-        sizes = {"slots": slots, "capacity": capacity, "heads": heads, "head_dim": head_dim}
-        slots, capacity, heads, head_dim = (static_size(x, name, 1) for name, x in sizes.items())
+        slots = static_size(slots, "slots", 1)
+        capacity = static_size(capacity, "capacity", 1)
+        heads = static_size(heads, "heads", 1)
+        head_dim = static_size(head_dim, "head_dim", 1)
         value_dim = head_dim if value_dim is None else static_size(value_dim, "value_dim", 1)
-        entries = -(-capacity // (page_size := static_size(page_size, "page_size", 1)))
+        page_size = static_size(page_size, "page_size", 1)
+        entries = -(-capacity // page_size)
         if window is not None:
-            window, entries = read_window(window, capacity), entries + 1  # rows may start mid-page
+            window = read_window(window, capacity)
+            entries += 1  # rows may start mid-page
         pages = slots * entries if pages is None else static_size(pages, "pages", 1)
         stack = () if layers is None else (static_size(layers, "layers", 1),)
         static_size((layers or 1) * pages * page_size, "layers * pages * page_size")
@@ -170,13 +174,16 @@ class PagedKVCache(Cache):
         A slot needs at most `ceil(n / page_size) + 1` of them for `n` more rows, and an empty slot
         one fewer. The result is a copy, which no step deletes.
         """
-        return self.free_count.min(-1) if self.layers else jnp.copy(self.free_count)
+        if self.layers:
+            return self.free_count.min(-1)
+        return jnp.copy(self.free_count)
 
     def _keys(self) -> Stored:
         return self.stored
 
-    def _head_spec(self) -> tuple[Any, Any]:
-        return None, spec_of(quantized.parts(self.stored)[0])[-2]
+    def _head_spec(self) -> tuple[MeshAxes, MeshAxes]:
+        codes, _ = quantized.parts(self.stored)
+        return None, spec_of(codes)[-2]
 
     def _room_rule(self) -> Rule:
         return Rule(_overflows, (None if self.window else self.capacity,))
@@ -194,34 +201,43 @@ class PagedKVCache(Cache):
 
     def _plan(self, n: Array, layer: Array | None, most: int) -> tuple[Array, Held, Plan]:
         """A valid layer, what it holds, and the plan for `n` more rows."""
-        held, n = self._held_at(layer), jnp.minimum(n, self._space(layer))
-        return self._valid(layer), held, self._page_table().plan(self._valid(layer), held, n, most)
+        held = self._held_at(layer)
+        n = jnp.minimum(n, self._space(layer))
+        valid = self._valid(layer)
+        return valid, held, self._page_table().plan(valid, held, n, most)
 
     def _valid(self, layer: Array | None) -> Array:
-        return jnp.int32(0) if layer is None else jnp.clip(layer, 0, (self.layers or 1) - 1)
+        if layer is None:
+            return jnp.int32(0)
+        return jnp.clip(layer, 0, (self.layers or 1) - 1)
 
     def _forget(self, n: Array, layer: Array | None) -> tuple[Self, Unused]:
         """Gives back the pages behind the window, in the slots that are about to get `n` rows."""
-        before, size = self._held_at(layer), self.page_size
-        assert self.window is not None and self.forgotten is not None
+        assert isinstance(self, WindowedPagedKVCache)
+        before = self._held_at(layer)
+        size = self.page_size
         behind = jnp.where(n > 0, before.needed(self.window) // size * size, 0)
         after = before._replace(first=jnp.maximum(at_layer(self, self.forgotten, layer), behind))
         pages, unused = self._page_table().forget(self._valid(layer), before, after)
         is_layer = np.arange(self.layers or 1, dtype=np.int32) == self._valid(layer)
         behind = jnp.where(is_layer, behind[:, None], 0).reshape(self.lengths.shape)
-        changes: dict[str, Any] = {"forgotten": jnp.maximum(self.forgotten, behind)}
-        return dataclasses.replace(self._with(pages), **changes), unused
+        forgotten = jnp.maximum(self.forgotten, behind)
+        return dataclasses.replace(self._with(pages), forgotten=forgotten), unused
 
     def _room(self, n: Array, layer: Array | None, most: int) -> Array:
-        cache = self if self.window is None else self._forget(n, layer)[0]
-        return cache._plan(n, layer, most)[2].fits
+        cache = self
+        if self.window is not None:
+            cache, _ = self._forget(n, layer)
+        _, _, plan = cache._plan(n, layer, most)
+        return plan.fits
 
     def _write(
         self, k: Array, v: Array, starts: Array, n: Array, layer: Array | None
     ) -> tuple[Self, Array]:
         if not k.size:
             return self, 0 * n
-        size, (*_, heads, width) = self.page_size, self.stored.shape
+        size = self.page_size
+        *_, heads, width = self.stored.shape
         # The new rows follow from the last layer's attention, whose reads must precede any write.
         waiting, k = finished((n, k))
         if jax.typeof(waiting) == jax.typeof(n):  # in `shard_map`, the table mustn't start to vary
@@ -244,15 +260,22 @@ class PagedKVCache(Cache):
         def first_row(page: Array) -> Array:
             return (layer * self.pages + page) * size
 
-        within, targets = split(held.stop, size)[1], first_row(plan.pages)
+        _, within = split(held.stop, size)  # where in its page a slot's first new row goes
+        targets = first_row(plan.pages)
+
+        # A last page that is shared is first copied, as far as it is filled.
         copied = jnp.where(plan.copied & (waiting > 0), within, 0)
         shared = copied, first_row(plan.last), targets[:, 0]
         pool = jax.tree.map(lambda x: copy_within(x, *shared, size), self._flat(2))
+
+        # Each page gets one segment of the new rows: those from `low` to `high`.
         span = within[:, None], (within + plan.fits)[:, None]
         low, high = (jnp.clip(i * size, *span) for i in (entries, entries + 1))
-        segments = high - low, (starts - within)[:, None] + low, targets + low - entries * size
+        counts = high - low
+        sources = (starts - within)[:, None] + low
+        destinations = targets + low - entries * size
         rows = quantized.encode(bits.exactly(interleave)(k, v), self.stored)
-        pool = copy_rows(rows, pool, *(x.ravel() for x in segments))
+        pool = copy_rows(rows, pool, counts.ravel(), sources.ravel(), destinations.ravel())
         pages = self._page_table().allocate(layer, held, plan)
         return self._with(pages)._with_pool(pool), plan.fits
 
@@ -270,7 +293,8 @@ class PagedKVCache(Cache):
 
     def _erased(self, unused: Unused) -> Self:
         n = jnp.where(unused.pages < 0, 0, self.page_size - unused.first)
-        pool, starts = self._flat(2), unused.pages * self.page_size + unused.first
+        pool = self._flat(2)
+        starts = unused.pages * self.page_size + unused.first
         zeros = jax.tree.map(lambda x: zero_rows(self.page_size, x), pool)
         return self._with_pool(copy_rows(zeros, pool, n, 0 * n, starts))
 
@@ -278,10 +302,10 @@ class PagedKVCache(Cache):
         stored = jax.tree.map(lambda x, like: x.reshape(like.shape), pool, self.stored)
         return dataclasses.replace(self, stored=stored)
 
-    def _operands(self) -> dict[str, Any]:
+    def _operands(self) -> RowOperands:
         k, scales = quantized.parts(self._flat(3))
         table = self._page_table().table
-        return {"k": k, "v": None, "k_scales": scales, "v_scales": None, "table": table}
+        return RowOperands(k=k, v=None, k_scales=scales, v_scales=None, table=table)
 
     def _in_order(self, values: bool) -> Stored:
         table = self._page_table().table
@@ -296,7 +320,9 @@ class PagedKVCache(Cache):
 
         def half(x: Array) -> Array:
             x = x.reshape(*x.shape[:3], self.heads, 2, -1)
-            return x[..., int(values), : self.value_dim if values else self.head_dim]
+            if values:
+                return x[..., 1, : self.value_dim]
+            return x[..., 0, : self.head_dim]
 
         if self.window is None:
             return jax.tree.map(bits.exactly(by_page, table), self._flat(3))
@@ -312,15 +338,15 @@ class PagedKVCache(Cache):
         table, references = peek(self.table, _MOST_SHOWN), peek(self.references, _MOST_SHOWN)
         if table is None or references is None or len(summary.gauges) != len(table):
             return dataclasses.replace(summary, facts=facts)
-        # Of a stack, the first layer is shown.
-        table, references = (table[:, 0], references[0]) if self.layers else (table, references)
+        if self.layers:  # of a stack, the first layer is shown
+            table, references = table[:, 0], references[0]
         lengths = np.array(self.lengths).reshape(self.slots, -1)[:, 0]
         firsts = np.array(self.forgotten if self.window else 0 * lengths).reshape(self.slots, -1)
 
         def listed(gauge: Gauge, pages: np.ndarray, first: int, length: int) -> Gauge:
             stop = -(-length // self.page_size) if first < length else 0
             held = pages.take(np.arange(first // self.page_size, stop), mode="wrap")
-            return gauge._replace(pages=[f"{i}{'*' * int(references[i] > 1)}" for i in held])
+            return gauge._replace(pages=[f"{i}*" if references[i] > 1 else str(i) for i in held])
 
         used = int(np.count_nonzero(references))
         gauges = [*map(listed, summary.gauges, table, firsts[:, 0], lengths)]
@@ -342,10 +368,8 @@ class WindowedPagedKVCache(PagedKVCache):
 def _overflows(
     xp: ModuleType, capacity: int | None, lengths: Indices, n: Indices, fits: Indices
 ) -> Iterator[Violation]:
-    details, fix = (
-        {"length": lengths, "n": n},
-        'or pass mode="drop" to count such rows in `dropped`',
-    )
+    details = {"length": lengths, "n": n}
+    fix = 'or pass mode="drop" to count such rows in `dropped`'
     if capacity is not None:
         yield Violation(
             n > capacity - lengths,
@@ -361,7 +385,9 @@ def _overflows(
     )
 
 
-def _shardings(sharding: Any, stacked: int, heads: int) -> tuple[Any, Any]:
+def _shardings(
+    sharding: NamedSharding | PartitionSpec | None, stacked: int, heads: int
+) -> tuple[NamedSharding | None, NamedSharding | None]:
     """The shardings of the pool and of the other arrays."""
     if sharding is None:
         return None, None

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +38,10 @@ Stored = Array | Quantized
 
 
 def empty(
-    zeros: Callable[[int, Any], Array], width: int, dtype: DTypeLike, storage: DTypeLike | None
+    zeros: Callable[[int, DTypeLike], Array],
+    width: int,
+    dtype: DTypeLike,
+    storage: DTypeLike | None,
 ) -> Stored:
     """Storage for rows of `dtype`, from a function that makes zeros of a given width and dtype."""
     if not jnp.issubdtype(dtype, jnp.floating):
@@ -57,19 +59,23 @@ def empty(
 
 def parts(x: Stored) -> tuple[Array, Array | None]:
     """The codes and the scales. Plain rows have no scales."""
-    return (x.codes, x.scales) if isinstance(x, Quantized) else (x, None)
+    if isinstance(x, Quantized):
+        return x.codes, x.scales
+    return x, None
 
 
 def encode(rows: Array, like: Stored) -> Stored:
     """`rows` in the form of `like`. The largest element of a row gets the largest code."""
     if not isinstance(like, Quantized):
         return rows
-    x, dtype = _constant(rows).astype(np.float32), like.codes.dtype
+    x = _constant(rows).astype(np.float32)
+    dtype = like.codes.dtype
     limit = 127.0 if dtype == np.int8 else float(jnp.finfo(dtype).max)
     scales = jnp.abs(x).max(-1, keepdims=True) / limit
     x = jnp.clip(x / jnp.where(scales == 0, 1, scales), -limit, limit)
-    codes = (jnp.round(x) if dtype == np.int8 else x).astype(dtype)
-    return Quantized(codes, scales, like.row_dtype)
+    if dtype == np.int8:
+        x = jnp.round(x)
+    return Quantized(x.astype(dtype), scales, like.row_dtype)
 
 
 @jax.custom_jvp

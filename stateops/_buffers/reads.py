@@ -19,7 +19,7 @@ from jax.extend.core import Primitive, get_opaque_trace_state
 from jax.interpreters import batching, mlir
 
 from stateops._buffers.notes import Notes
-from stateops._buffers.sequences import Cache, Rows
+from stateops._buffers.sequences import Rows, SameRows
 from stateops._core.primitives import define_lowering, lower_plain
 from stateops._core.tracing import mesh_of
 from stateops._dispatch.target import lowering_target
@@ -33,17 +33,17 @@ class _Read:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Change(Generic[Cache]):
+class _Change(Generic[SameRows]):
     trace: object
-    original: Cache
-    method: Callable[[Cache], Cache]
+    original: SameRows
+    method: Callable[[SameRows], SameRows]
 
 
 _reads: Notes[tuple[_Read, ...]] = Notes()  # on the stored keys
 _changes: weakref.WeakKeyDictionary[Rows, _Change] = weakref.WeakKeyDictionary()  # by result
 
 
-def waiting(cache: Cache) -> Cache:
+def waiting(cache: SameRows) -> SameRows:
     """`cache`, whose `lengths` are ready only when the attention over it so far has finished."""
     trace = get_opaque_trace_state()
     results = [read.result() for read in _reads.get(_keys(cache), ()) if read.trace == trace]
@@ -53,7 +53,7 @@ def waiting(cache: Cache) -> Cache:
     return dataclasses.replace(cache, lengths=_wait_p.bind(cache.lengths, *alive))  # type: ignore[type-var]
 
 
-def changed(cache: Cache, method: Callable[[Cache], Cache]) -> Cache:
+def changed(cache: SameRows, method: Callable[[SameRows], SameRows]) -> SameRows:
     """`method(cache)`, which runs after the attention over `cache`."""
     result = method(waiting(cache))
     if isinstance(_keys(cache), jax.core.Tracer):
@@ -63,7 +63,8 @@ def changed(cache: Cache, method: Callable[[Cache], Cache]) -> Cache:
 
 def note(cache: Rows, result: Array) -> None:
     """Notes that `result` was read from `cache`."""
-    keys, trace = _keys(cache), get_opaque_trace_state()
+    keys = _keys(cache)
+    trace = get_opaque_trace_state()
     if not isinstance(keys, jax.core.Tracer) or not result.size:
         return
     _reads.set(keys, (*_reads.get(keys, ()), _Read(trace, weakref.ref(result))))
@@ -72,9 +73,10 @@ def note(cache: Rows, result: Array) -> None:
     outdated: list[Array] = [keys]
     for reference in _changes.keyrefs():
         later = reference()
-        if later is None or (change := _changes[later]).trace != trace:
+        if later is None:
             continue
-        if any(_keys(change.original) is x for x in outdated):
+        change = _changes[later]
+        if change.trace == trace and any(_keys(change.original) is x for x in outdated):
             vars(later).update(vars(change.method(waiting(change.original))))
             outdated.append(_keys(later))
 

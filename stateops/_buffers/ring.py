@@ -3,14 +3,15 @@
 import dataclasses
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
-from jax.tree_util import keystr
+from jax.tree_util import KeyPath, PyTreeDef, keystr
+from jax.typing import DTypeLike
 
 from stateops._buffers import ring_rows
 from stateops._core.arrays import (
@@ -22,7 +23,7 @@ from stateops._core.arrays import (
 )
 from stateops._core.checks import Indices, Rule, Violation, are_known, check
 from stateops._core.indices import bounded_integers, in_range, read_integers, saturate, static_size
-from stateops._core.types import ArrayInput, PyTree
+from stateops._core.types import ArrayInput, ArraySpec, PyTree, Shape
 from stateops._display.summary import Displayed, Gauge, Summary, is_array, named_leaves, peek
 from stateops._ops.at.api import at
 from stateops._ops.rows import placed_zeros, read_sharding
@@ -70,18 +71,19 @@ class RingBuffer(ring_rows.RingRows, Displayed):
             raise ValueError(f"example must have at least one array; got {example!r}.")
         on_mesh = None if sharding is None else read_sharding(sharding)
 
-        def zeros(shape: tuple[int, ...], dtype: Any) -> Array:
+        def zeros(shape: Shape, dtype: DTypeLike) -> Array:
             if on_mesh is None:
                 return placed_zeros(shape, dtype, None)
             spec = PartitionSpec(*tuple(on_mesh.spec)[: len(shape)])
             return placed_zeros(shape, dtype, on_mesh.update(spec=spec))
 
-        def store(path: Any, x: Any) -> Array:
+        def store(path: KeyPath, x: ArraySpec) -> Array:
             if not isinstance(x, jax.ShapeDtypeStruct):
                 x = as_array(x, f"example{keystr(path)}")
             return zeros((capacity, *x.shape), x.dtype)
 
-        return cls(jax.tree.map_with_path(store, example), zeros((), np.int32), zeros((), np.int32))
+        stored = jax.tree.map_with_path(store, example)
+        return cls(stored, cursor=zeros((), np.int32), size=zeros((), np.int32))
 
     def push(self, rows: PyTree, n: ArrayInput | None = None) -> Self:
         """Returns the ring with the first `n` of `rows` added, over the oldest once it is full.
@@ -92,11 +94,9 @@ class RingBuffer(ring_rows.RingRows, Displayed):
                 is true. Of more than `capacity` rows, the last are kept.
         """
         rows, n = self._read_push(rows, n)
-        return (
-            ring_rows.push_chosen(self, rows, n)
-            if n.dtype == bool
-            else ring_rows.push(self, rows, n)
-        )
+        if n.dtype == bool:
+            return ring_rows.push_chosen(self, rows, n)
+        return ring_rows.push(self, rows, n)
 
     def swap(self, rows: PyTree, n: ArrayInput | None = None) -> tuple[Self, PyTree]:
         """As `push`, and also returns the rows overwritten, copying no others.
@@ -107,16 +107,15 @@ class RingBuffer(ring_rows.RingRows, Displayed):
             `t < capacity - size`, and for a row that `n` leaves out.
         """
         rows, n = self._read_push(rows, n)
-        return (
-            ring_rows.swap_chosen(self, rows, n)
-            if n.dtype == bool
-            else ring_rows.swap(self, rows, n)
-        )
+        if n.dtype == bool:
+            return ring_rows.swap_chosen(self, rows, n)
+        return ring_rows.swap(self, rows, n)
 
     def latest(self, k: int) -> PyTree:
         """The last `k` rows, oldest first. If the ring holds fewer, zeros come before them."""
         self._check()
-        if (k := static_size(k, "k")) > self.capacity:
+        k = static_size(k, "k")
+        if k > self.capacity:
             raise IndexError(f"k is {k}, but the ring holds at most {self.capacity} rows.")
         return ring_rows.latest(self, k)
 
@@ -136,7 +135,8 @@ class RingBuffer(ring_rows.RingRows, Displayed):
         k = static_size(k, "k")
         if length is None:
             return ring_rows.get(self, self.sample_indices(key, k))
-        if (length := static_size(length, "length", 1)) > self.capacity:
+        length = static_size(length, "length", 1)
+        if length > self.capacity:
             raise IndexError(
                 f"length is {length}, but the ring holds at most {self.capacity} rows."
             )
@@ -183,27 +183,23 @@ class RingBuffer(ring_rows.RingRows, Displayed):
             raise ValueError(
                 f"rows must have the structure of the ring's example. {error}"
             ) from None
-        return dataclasses.replace(
-            self, stored=jax.tree.map(write, rows, self.stored, is_leaf=is_part)
-        )
+        stored = jax.tree.map(write, rows, self.stored, is_leaf=is_part)
+        return dataclasses.replace(self, stored=stored)
 
     def _size_for(self, rows: int) -> Indices:
         """The size, once it is checked to be enough to sample a run of `rows`."""
         self._check()
-        return check(Rule(_too_few, (rows,)), known_or_traced(self.size, "size")[0])[0]
+        size, _ = known_or_traced(self.size, "size")
+        return check(Rule(_too_few, (rows,)), size)[0]
 
     def _read_indices(self, indices: ArrayInput) -> Indices:
         self._check()
-        index, size = read_integers(indices, "indices"), known_or_traced(self.size, "size")[0]
+        index = read_integers(indices, "indices")
+        size, _ = known_or_traced(self.size, "size")
         if are_known(index):
-            index = saturate(
-                check(
-                    in_range(
-                        "indices", 0, self.capacity - 1, f"the ring's capacity is {self.capacity}"
-                    ),
-                    index,
-                )[0]
-            )
+            why = f"the ring's capacity is {self.capacity}"
+            (index,) = check(in_range("indices", 0, self.capacity - 1, why), index)
+            index = saturate(index)
         return saturate(check(Rule(_not_held), index, size)[0])
 
     def _summary(self) -> Summary:
@@ -211,9 +207,10 @@ class RingBuffer(ring_rows.RingRows, Displayed):
         arrays = is_array(self.cursor) and all(is_array(x) for _, x in leaves)
         if not (arrays and leaves[0][1].ndim > self.cursor.ndim):
             return Summary("RingBuffer", leaves)
-        facts: dict[str, Any] = {"capacity": self.capacity}
+        facts: dict[str, object] = {"capacity": self.capacity}
         gauges = []
-        if (size := peek(self.size)) is not None:
+        size = peek(self.size)
+        if size is not None:
             facts["size"] = size.ravel().tolist() if size.ndim else int(size)
             gauges = [
                 Gauge(f"rows {', '.join(map(str, i))}".strip(), int(n), self.capacity)
@@ -231,7 +228,11 @@ class RingBuffer(ring_rows.RingRows, Displayed):
 
     def _read_push(self, rows: PyTree, n: ArrayInput | None) -> tuple[PyTree, Indices]:
         self._check()
-        structure: Any
+        rows = self._read_rows(rows)
+        return rows, _read_n(n, ring_rows.row_count(rows))
+
+    def _read_rows(self, rows: PyTree) -> PyTree:
+        structure: PyTreeDef
         stored, structure = jax.tree.flatten_with_path(self.stored)
         try:
             given = structure.flatten_up_to(rows)
@@ -260,15 +261,22 @@ class RingBuffer(ring_rows.RingRows, Displayed):
                     "Cast it with .astype(), if you mean to."
                 )
             arrays.append(x)
-        count = len(arrays[0])
-        if n is not None and (mask := known_or_traced(n, "n"))[1] is bool and mask[0].ndim:
-            if mask[0].shape != (count,):
+        return structure.unflatten(arrays)
+
+
+def _read_n(n: ArrayInput | None, count: int) -> Indices:
+    """How many of `count` rows to push, or a boolean for each."""
+    if n is None:
+        n = count
+    else:
+        chosen, kind = known_or_traced(n, "n")
+        if kind is bool and chosen.ndim:
+            if chosen.shape != (count,):
                 raise ValueError(
-                    f"n must have a boolean for each of {count} rows; got shape {mask[0].shape}."
+                    f"n must have a boolean for each of {count} rows; got shape {chosen.shape}."
                 )
-            return structure.unflatten(arrays), mask[0].astype(bool)
-        n = bounded_integers(count if n is None else n, "n", (), count, f"{count} rows are given")
-        return structure.unflatten(arrays), n
+            return chosen.astype(bool)
+    return bounded_integers(n, "n", (), count, f"{count} rows are given")
 
 
 def _too_few(xp: ModuleType, rows: int, size: Indices) -> Iterator[Violation]:

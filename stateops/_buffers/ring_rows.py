@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from stateops._core import bits
 from stateops._core.arrays import is_key
 from stateops._core.placement import replicated
 from stateops._core.tracing import mesh_of
-from stateops._core.types import PyTree
+from stateops._core.types import PyTree, Shape
 from stateops._core.unchecked import unchecked_indices
 from stateops._dispatch.target import Target, target_of
 from stateops._ops.read_rows import read_rows
@@ -42,17 +42,19 @@ class RingRows:
 Ring = TypeVar("Ring", bound=RingRows)
 
 
-def _advance(index: Array, by: Any, capacity: int) -> Array:
+def _advance(index: Array, by: Array | int, capacity: int) -> Array:
     """`(index + by) % capacity`, whose sum may not fit in int32."""
     index = index - capacity + by % capacity
     return jnp.where(index < 0, index + capacity, index)
 
 
-def _around(start: Array, n: Array, outside: Any, capacity: int) -> tuple[Array, Array, Array]:
+def _around(
+    start: Array, n: Array, outside: Array | int, capacity: int
+) -> tuple[Array, Array, Array]:
     """The two runs that `n` rows from `start` make: their lengths, and offsets inside and out."""
     first = jnp.minimum(n, capacity - start)
-    pairs = (first, n - first), (start, 0 * start), (outside, outside + first)
-    return tuple(jnp.stack(pair) for pair in pairs)  # type: ignore[return-value]
+    lengths = jnp.stack([first, n - first])
+    return lengths, jnp.stack([start, 0 * start]), jnp.stack([outside, outside + first])
 
 
 def _read(ring: RingRows, index: Array, segments: Sequence[Array]) -> PyTree:
@@ -88,20 +90,22 @@ def _gather(ring: RingRows, index: Array) -> PyTree:
 
 def _scatter(ring: RingRows, rows: PyTree, n: Array) -> PyTree:
     """The stored rows, with the first `n` of `rows`, which all fit, written from the cursor on."""
-    t = jnp.arange(_count(rows), dtype=np.int32)
+    t = jnp.arange(row_count(rows), dtype=np.int32)
     index = _advance(ring.cursor, t, ring.capacity)
-    options: Any = {"mode": "promise_in_bounds", "unique_indices": True}
 
     @unchecked_indices
     def scatter(x: Array, new: Array) -> Array:
         # The other rows get their own values back, so that every index is in range.
         wanted = jnp.expand_dims(t < n, range(1, x.ndim))
-        return x.at[index].set(jnp.where(wanted, new, x.at[index].get(**options)), **options)
+        old = x.at[index].get(mode="promise_in_bounds", unique_indices=True)
+        new = jnp.where(wanted, new, old)
+        return x.at[index].set(new, mode="promise_in_bounds", unique_indices=True)
 
     return jax.tree.map(functools.partial(on_numbers, scatter), ring.stored, rows)
 
 
-def _count(rows: PyTree) -> int:
+def row_count(rows: PyTree) -> int:
+    """The size of the leading axis that the leaves of `rows` share."""
     return len(jax.tree.leaves(rows)[0])
 
 
@@ -125,20 +129,29 @@ def _on_one_cpu(ring: RingRows) -> bool:
 @jax.jit
 def push(ring: Ring, rows: PyTree, n: Array, evicted: PyTree = None) -> Ring:
     """Adds `n` rows. The writes wait for `evicted`, a pytree like `rows` read from the ring."""
-    capacity, n = ring.capacity, jnp.clip(n, 0, _count(rows))
+    capacity = ring.capacity
+    n = jnp.clip(n, 0, row_count(rows))
     kept = jnp.minimum(n, capacity)
     start = _advance(ring.cursor, n - kept, capacity)
     lengths, inside, outside = _around(start, kept, n - kept, capacity)
 
-    def write(stored: PyTree, run: tuple[Array, Array, Array]) -> tuple[Any, None]:
-        def leaf(new: Array, old: Array, read: Array | None = None) -> Array:
-            n = run[0] if read is None else after(read, run[0])
-            return copy_rows(new, old, n, *run[1:])
+    def write(stored: PyTree, run: tuple[Array, Array, Array]) -> tuple[PyTree, None]:
+        length, source, destination = run
 
-        return jax.tree.map(leaf, rows, stored, *([] if evicted is None else [evicted])), None
+        def leaf(new: Array, old: Array, read: Array | None = None) -> Array:
+            n = length if read is None else after(read, length)
+            return copy_rows(new, old, n, source, destination)
+
+        if evicted is None:
+            return jax.tree.map(leaf, rows, stored), None
+        return jax.tree.map(leaf, rows, stored, evicted), None
 
     runs = lengths, outside, inside
-    if evicted is None and _count(rows) <= min(_MOST_SCATTERED, capacity) and _uses_indices(ring):
+    if (
+        evicted is None
+        and row_count(rows) <= min(_MOST_SCATTERED, capacity)
+        and _uses_indices(ring)
+    ):
         stored = _scatter(ring, rows, n)
     elif _one_loop(ring):
         stored, _ = lax.scan(write, ring.stored, runs)
@@ -155,7 +168,8 @@ def push(ring: Ring, rows: PyTree, n: Array, evicted: PyTree = None) -> Ring:
 @jax.jit
 def swap(ring: Ring, rows: PyTree, n: Array) -> tuple[Ring, PyTree]:
     """As `push`, and also returns the rows overwritten."""
-    capacity, count = ring.capacity, _count(rows)
+    capacity = ring.capacity
+    count = row_count(rows)
     n = jnp.clip(n, 0, count)
     evicted = _read_run(ring, count, ring.cursor, jnp.minimum(n, capacity))
     if count > capacity:
@@ -186,9 +200,9 @@ def _compaction(chosen: Array) -> tuple[Array, Array, Array]:
 @jax.jit
 def push_chosen(ring: Ring, rows: PyTree, chosen: Array) -> Ring:
     """Adds the rows for which `chosen` is true."""
-    segments = _compaction(chosen)
-    front = copy_rows(rows, _blank(len(chosen), rows), *segments)
-    return push(ring, front, segments[0].sum(dtype=np.int32))
+    n, given, front = _compaction(chosen)
+    compact = copy_rows(rows, _blank(len(chosen), rows), n, given, front)
+    return push(ring, compact, n.sum(dtype=np.int32))
 
 
 @jax.jit
@@ -200,7 +214,7 @@ def swap_chosen(ring: Ring, rows: PyTree, chosen: Array) -> tuple[Ring, PyTree]:
     return ring, copy_rows(evicted, blank, n, front, given)
 
 
-def _in_shape(rows: PyTree, shape: tuple[int, ...]) -> PyTree:
+def _in_shape(rows: PyTree, shape: Shape) -> PyTree:
     return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), rows)
 
 

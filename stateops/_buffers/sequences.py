@@ -7,14 +7,15 @@ treated as a stack of one layer.
 import abc
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Self, TypedDict, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
 
 from stateops._buffers.held import Held, forgets, overflows
 from stateops._buffers.quantized import Stored
@@ -27,6 +28,29 @@ from stateops._core.unchecked import unchecked_indices
 from stateops._ops.attention.case import Operands, Options
 from stateops._ops.attention.primitive import attention
 
+# An entry of a `PartitionSpec`: a mesh axis, a tuple of them, or `None`.
+MeshAxes = Hashable
+
+
+class RowOperands(TypedDict):
+    """The fields of `Operands` that hold the rows."""
+
+    k: Array
+    v: Array | None
+    k_scales: Array | None
+    v_scales: Array | None
+    table: Array | None
+
+
+class Scoring(NamedTuple):
+    """The options of `attend` that are arrays."""
+
+    scale: ArrayLike
+    window: Indices | None
+    sinks: Array | None
+    bias: Array | None
+    mask: Array | None
+
 
 class Rows(abc.ABC):
     """How a cache stores its rows. Counts that these methods take are `[slots, layers]`."""
@@ -34,12 +58,20 @@ class Rows(abc.ABC):
     lengths: Array
     dropped: Array
     layers: int | None
-    capacity: Any
-    head_dim: Any
-    value_dim: Any
     # The fields of a cache with a window.
     window: int | None = None
     forgotten: Array | None = None
+
+    if TYPE_CHECKING:  # these are fields of a paged cache, and properties of a dense one
+
+        @property
+        def capacity(self) -> int: ...
+
+        @property
+        def head_dim(self) -> int: ...
+
+        @property
+        def value_dim(self) -> int: ...
 
     @property
     def slots(self) -> int:
@@ -81,7 +113,7 @@ class Rows(abc.ABC):
         """
 
     @abc.abstractmethod
-    def _operands(self) -> dict[str, Any]:
+    def _operands(self) -> RowOperands:
         """The operands of attention that hold the rows."""
 
     @abc.abstractmethod
@@ -89,7 +121,7 @@ class Rows(abc.ABC):
         """The keys or values as `[slots, layers, capacity, heads, ...]`, stale ones included."""
 
     @abc.abstractmethod
-    def _head_spec(self) -> tuple[Any, Any]:
+    def _head_spec(self) -> tuple[MeshAxes, MeshAxes]:
         """The explicit mesh axes of the slots and of the heads."""
 
     @abc.abstractmethod
@@ -97,7 +129,7 @@ class Rows(abc.ABC):
         """The rule, on lengths, `n` and `_room`, that rows within a slot's `_space` fit."""
 
 
-Cache = TypeVar("Cache", bound=Rows)
+SameRows = TypeVar("SameRows", bound=Rows)
 
 
 def by_layer(counts: Array) -> Array:
@@ -105,8 +137,9 @@ def by_layer(counts: Array) -> Array:
     return counts.reshape(len(counts), -1)
 
 
-def _is_layer(cache: Rows, layer: Array | None) -> Any:
-    return True if layer is None else jnp.arange(cache.layers, dtype=np.int32) == layer
+def _is_layer(cache: Rows, layer: Array) -> Array:
+    """`[layers]`."""
+    return jnp.arange(cache.layers, dtype=np.int32) == layer
 
 
 def at_layer(cache: Rows, counts: Array, layer: Array | None) -> Array:
@@ -116,12 +149,12 @@ def at_layer(cache: Rows, counts: Array, layer: Array | None) -> Array:
     return jnp.where(_is_layer(cache, layer)[None], counts, 0).sum(1, dtype=np.int32)
 
 
-def spec_of(x: Array) -> tuple[Any, ...]:
+def spec_of(x: Array) -> tuple[MeshAxes, ...]:
     """The explicit mesh axes of each axis of `x`."""
     return tuple(jax.typeof(x).sharding.spec)
 
 
-def sharded(x: Array, cache: Rows, *spec: Any) -> Array:
+def sharded(x: Array, cache: Rows, *spec: MeshAxes) -> Array:
     """`x` split as `spec` says over the explicit axes, on which JAX wants operands to agree."""
     spec += (None,) * (x.ndim - len(spec))
     if spec_of(x) == spec:
@@ -132,16 +165,19 @@ def sharded(x: Array, cache: Rows, *spec: Any) -> Array:
 
 def _per_slot(x: Array, cache: Rows) -> Array:
     """`x` broadcast to `[slots]`, and sharded as the slots are."""
-    return sharded(jnp.broadcast_to(x, (cache.slots,)), cache, cache._head_spec()[0])
+    slots, _ = cache._head_spec()
+    return sharded(jnp.broadcast_to(x, (cache.slots,)), cache, slots)
 
 
 def _by_head(x: Array, cache: Rows) -> Array:
     """Padded or packed rows, sharded as the cache is."""
     slots, heads = cache._head_spec()
-    return sharded(x, cache, *(slots, None, heads)[-(x.ndim - 1) :])
+    if x.ndim == 3:
+        return sharded(x, cache, None, heads)
+    return sharded(x, cache, slots, None, heads)
 
 
-def _with_counts(cache: Cache, held: Held, dropped: Array) -> Cache:
+def _with_counts(cache: SameRows, held: Held, dropped: Array) -> SameRows:
     counts = {"lengths": held.stop, "dropped": dropped}
     if held.first is not None:
         counts["forgotten"] = held.first
@@ -157,14 +193,17 @@ def _runs(cache: Rows, rows: Array, n: Array, layer: Array | None) -> tuple[Arra
     else:
         n = _per_slot(jnp.clip(n, 0, rows.shape[1]), cache)
         starts = 0 * n  # `zeros_like` would lose an explicit sharding where no mesh is set
-    return n if layer is None else jnp.where(_is_layer(cache, layer).any(), n, 0), starts
+    if layer is not None:
+        n = jnp.where(_is_layer(cache, layer).any(), n, 0)
+    return n, starts
 
 
 @functools.partial(jax.jit, static_argnames="most")
 @broadcasting()
 def room(cache: Rows, n: Array, layer: Array | None, most: int) -> tuple[Array, ...]:
     """The arrays that `require_room` takes."""
-    n, lengths = _per_slot(n, cache), at_layer(cache, cache.lengths, layer)
+    n = _per_slot(n, cache)
+    lengths = at_layer(cache, cache.lengths, layer)
     return lengths, n, cache._space(layer), cache._room(n, layer, most)
 
 
@@ -179,19 +218,21 @@ def require_room(
 
 @functools.partial(jax.jit, static_argnames="checked")
 @broadcasting()
-def append(cache: Cache, k: Array, v: Array, n: Array, layer: Array | None, checked: bool) -> Cache:
+def append(
+    cache: SameRows, k: Array, v: Array, n: Array, layer: Array | None, checked: bool
+) -> SameRows:
     """Adds `n[i]` rows to slot `i`. With `checked`, `checkify` reports those that don't fit."""
     n, starts = _runs(cache, k, n, layer)
     written, fits = cache._write(_by_head(k, cache), _by_head(v, cache), starts, n, layer)
     if checked:
         before = at_layer(cache, cache.lengths, layer)
         n, fits = require_room(cache, before, n, cache._space(layer), fits)
-    (first, lengths), dropped = written._held(), by_layer(cache.dropped)
-    is_layer = _is_layer(cache, layer)
+    first, lengths = written._held()
+    dropped = by_layer(cache.dropped)
+    is_layer = True if layer is None else _is_layer(cache, layer)
     lengths += jnp.where(is_layer, fits[:, None], 0)
-    dropped += jnp.minimum(
-        jnp.where(is_layer, (n - fits)[:, None], 0), MAX_INDEX - lengths - dropped
-    )
+    left_out = jnp.where(is_layer, (n - fits)[:, None], 0)
+    dropped += jnp.minimum(left_out, MAX_INDEX - lengths - dropped)
     if first is not None:
         first = jnp.maximum(first, lengths - cache.capacity)
     return _with_counts(written, Held(first, lengths), dropped)
@@ -201,12 +242,14 @@ def append(cache: Cache, k: Array, v: Array, n: Array, layer: Array | None, chec
 @broadcasting()
 def mask(cache: Rows, n: Array, layer: Array | None, window: Array | None, count: int) -> Array:
     """Which rows each of `count` queries sees."""
-    n, t = _per_slot(jnp.clip(n, 0, count), cache)[:, None], jnp.arange(count, dtype=np.int32)
+    n = _per_slot(jnp.clip(n, 0, count), cache)[:, None]
+    t = jnp.arange(count, dtype=np.int32)
     held = cache._held_at(layer).map(lambda x: x[:, None])
     first = held.stop + at_layer(cache, cache.dropped, layer)[:, None] - n
     # If a slot has fewer than `n` rows, nothing says which query has which.
     sees = (t < n) & (first >= 0) & (t < held.stop - first)
-    positions, stop = held.by_column(cache.capacity), first + t + 1
+    positions = held.by_column(cache.capacity)
+    stop = first + t + 1
     visible = positions < stop[..., None]
     if window is not None:
         oldest = stop - jnp.clip(window, 0, stop)
@@ -228,17 +271,15 @@ def remembered(cache: Rows, n: Array, layer: Array | None, window: Array) -> tup
 @functools.partial(jax.jit, static_argnames="options")
 @broadcasting()
 def attend(
-    cache: Rows, q: Array, n: Array, layer: Array | None, given: dict[str, Any], options: Options
+    cache: Rows, q: Array, n: Array, layer: Array | None, scoring: Scoring, options: Options
 ) -> Array:
-    """Attention for `n[i]` queries of each slot. `given` has the options that are arrays."""
+    """Attention for `n[i]` queries of each slot."""
     if not q.size:
         return jnp.zeros_like(q, shape=(*q.shape[:-1], cache.value_dim))
-    scale, window, sinks, bias, visible = map(
-        given.get, ("scale", "window", "sinks", "bias", "mask")
-    )
+    scale, window, sinks, bias, visible = scoring
     if cache.window is not None:
         n = check(Rule(forgets), *remembered(cache, n, layer, window))[-1]
-    x = Operands(
+    operands = Operands(
         q=_by_head(q, cache),
         **cache._operands(),
         lengths=by_layer(cache.lengths),
@@ -251,14 +292,16 @@ def attend(
         bias=bias,
         forgotten=cache._held().first,
     )
-    widen = functools.partial(jnp.asarray, dtype=x.sum_dtype)
+    widen = functools.partial(jnp.asarray, dtype=operands.sum_dtype)
     scale, sinks, bias = jax.tree.map(widen, (scale, sinks, bias))
     if visible is not None:
         bias = jnp.where(visible, widen(0) if bias is None else bias, -np.inf)
     if bias is not None:
         bias = jnp.broadcast_to(bias, jnp.broadcast_shapes(bias.shape, (1, 1, 1, cache.capacity)))
-    out = attention(x._replace(scale=scale, sinks=sinks, bias=bias), options)
-    return sharded(out, cache, *spec_of(q)) if any(spec_of(q)) else out
+    out = attention(operands._replace(scale=scale, sinks=sinks, bias=bias), options)
+    if any(spec_of(q)):
+        return sharded(out, cache, *spec_of(q))
+    return out
 
 
 @unchecked_indices
@@ -272,17 +315,18 @@ def _chosen(cache: Rows, slots: Array) -> Array:
 
 
 @jax.jit
-def reset(cache: Cache, slots: Array) -> Cache:
+def reset(cache: SameRows, slots: Array) -> SameRows:
     """Empties `slots`, given as indices or booleans."""
     return truncate(cache, jnp.where(_chosen(cache, slots), np.int32(0), MAX_INDEX))
 
 
 @jax.jit
 @broadcasting()
-def truncate(cache: Cache, most: Array) -> Cache:
+def truncate(cache: SameRows, most: Array) -> SameRows:
     """Shortens each sequence, with its dropped rows, to `most`."""
     lengths, dropped = by_layer(cache.lengths), by_layer(cache.dropped)
-    most = _per_slot(most, cache)[:, None] if most.ndim < 2 else most
+    if most.ndim < 2:
+        most = _per_slot(most, cache)[:, None]
     totals = jnp.clip(sharded(most, cache, *spec_of(lengths)), 0, lengths + dropped)
     lengths = jnp.minimum(lengths, totals)
     kept = cache._held().truncated(lengths)
@@ -290,19 +334,19 @@ def truncate(cache: Cache, most: Array) -> Cache:
 
 
 @jax.jit
-def copy_slot(cache: Cache, source: Array, to: Array) -> Cache:
+def copy_slot(cache: SameRows, source: Array, to: Array) -> SameRows:
     """Copies the sequence in `source` to the slots `to`."""
     return _inherit(cache, source[None], _chosen(cache, to))
 
 
 @jax.jit
-def reorder(cache: Cache, parents: Array) -> Cache:
+def reorder(cache: SameRows, parents: Array) -> SameRows:
     """Gives slot `i` the sequence in slot `parents[i]`."""
     return _inherit(cache, replicated(parents), _per_slot(jnp.array(True), cache))
 
 
 @broadcasting()
-def _inherit(cache: Cache, parents: Array, wanted: Array) -> Cache:
+def _inherit(cache: SameRows, parents: Array, wanted: Array) -> SameRows:
     exists = (parents >= 0) & (parents < cache.slots)
     moves = wanted & _per_slot(exists & (parents != jnp.arange(cache.slots, dtype=np.int32)), cache)
     parents = jnp.clip(parents, 0, cache.slots - 1)
@@ -311,5 +355,6 @@ def _inherit(cache: Cache, parents: Array, wanted: Array) -> Cache:
         theirs = jnp.broadcast_to(replicated(counts)[parents], counts.shape)
         return jnp.where(moves[:, None], sharded(theirs, cache, *spec_of(counts)), counts)
 
-    held, dropped = cache._held().map(inherited), inherited(by_layer(cache.dropped))
+    held = cache._held().map(inherited)
+    dropped = inherited(by_layer(cache.dropped))
     return _with_counts(cache._take(parents, moves, held), held, dropped)

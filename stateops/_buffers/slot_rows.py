@@ -61,8 +61,10 @@ def erase(x: Array, n: Array, starts: Array) -> Array:
         done, flat = carry
         return done + size, erase_some(flat.reshape(x.shape), done).ravel()
 
-    longest, start = _longest_p.bind(n.max()), (jnp.int32(0), vary_like(x.ravel(), n, starts))
-    return lax.while_loop(lambda carry: carry[0] < longest, advance, start)[1].reshape(x.shape)
+    longest = _longest_p.bind(n.max())
+    start = jnp.int32(0), vary_like(x.ravel(), n, starts)
+    _, flat = lax.while_loop(lambda carry: carry[0] < longest, advance, start)
+    return flat.reshape(x.shape)
 
 
 # Under `vmap` it gives the largest of the batch, since `checkify` refuses a loop of batched length.
@@ -76,7 +78,8 @@ compat.def_batching(_longest_p, lambda xs, _: (_longest_p.bind(xs[0].max(initial
 @erase.defjvp
 @broadcasting()
 def _(primals: tuple[Array, Array, Array], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    (x, n, starts), tangent = primals, tangents[0]
+    x, n, starts = primals
+    tangent = tangents[0]
     if tangent.dtype != jax.dtypes.float0:
         tangent = jnp.where(_in_runs(x, n, starts)[:, None, :, None], 0, tangent)
     return erase(x, n, starts), tangent
@@ -129,8 +132,9 @@ def take(x: Array, parents: Array, n: Array) -> Array:
         block = bits.exactly(functools.partial(_gather, size), parents, begin)(x)
         low = jnp.maximum(starts, i * size)
         count = jnp.minimum(starts + n, begin + size) - low
-        source, axis = (block, 0) if len(parents) > 1 else (block[0], None)
-        return write(x, source, (axis, 0), count, low - begin, low)
+        if len(parents) == 1:
+            return write(x, block[0], (None, 0), count, low - begin, low)
+        return write(x, block, (0, 0), count, low - begin, low)
 
     if size == rows:
         return move_block(jnp.int32(0), x)
@@ -140,7 +144,8 @@ def take(x: Array, parents: Array, n: Array) -> Array:
 
 def _gather(size: int, parents: Array, begin: Array, x: Array) -> Array:
     """`size` rows of each of the `parents`."""
-    sharding, out_sharding = jax.typeof(x).sharding, None
+    sharding = jax.typeof(x).sharding
+    out_sharding = None
     if mesh_of(jax.typeof(x)).explicit_axes:
         slots, *others = sharding.spec
         out_sharding = sharding.update(spec=jax.P(slots if len(parents) > 1 else None, *others))
