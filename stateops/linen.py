@@ -12,7 +12,7 @@ from flax.core.scope import CollectionFilter, in_filter
 from stateops._buffers.cache import Cache
 from stateops._core.pickling import pickle_as
 from stateops._core.types import PyTree, Tree
-from stateops._flax.caches import map_cache
+from stateops._flax.caches import CacheFunction, map_cache
 from stateops._flax.linen_buffer import buffer
 from stateops._flax.linen_layer import CachedAttention
 from stateops._steps.jit import Step, jit
@@ -22,7 +22,7 @@ __all__ = ["CachedAttention", "as_step", "buffer", "map_caches"]
 pickle_as("stateops.linen:CachedAttention", CachedAttention)
 
 
-def map_caches(fun: Callable[[Any], Any], variables: Tree) -> Tree:
+def map_caches(fun: CacheFunction, variables: Tree) -> Tree:
     """Returns `variables` with `fun(cache)` for each cache, to reset or truncate them all.
 
     Where `nn.scan` or `nn.vmap` has given a cache leading axes, `fun` is mapped over them.
@@ -42,9 +42,9 @@ def map_caches(fun: Callable[[Any], Any], variables: Tree) -> Tree:
 def as_step(
     module: nn.Module,
     mutable: CollectionFilter,
-    method: Callable[..., Any] | str | None = None,
+    method: Callable[..., object] | str | None = None,
     **options: Any,
-) -> Step[..., tuple[PyTree, Any]]:
+) -> Step[..., tuple[PyTree, PyTree]]:
     """Compiles `module.apply` as `step(state, variables, *args, **kwargs) -> (state, output)`.
 
     `state` holds the mutable collections, and is donated; `{}` has the first call create them.
@@ -68,7 +68,9 @@ def as_step(
     if not isinstance(module, nn.Module):
         raise TypeError(f"as_step needs an instance of a linen Module; got {module!r}.")
 
-    def step(state: PyTree, variables: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def step(
+        state: PyTree, variables: PyTree, /, *args: PyTree, **kwargs: PyTree
+    ) -> tuple[PyTree, PyTree]:
         _check_collections(state, variables, mutable)
         try:
             output, new = module.apply(
@@ -87,7 +89,7 @@ def as_step(
     return jit(step, state_outnums=0, **options)
 
 
-def _like(old: PyTree, new: PyTree) -> Any:
+def _like(old: PyTree, new: PyTree) -> PyTree:
     """`new` with the kinds of mapping that `old` has: `apply` turns a FrozenDict into a dict."""
     if not isinstance(old, dict | FrozenDict):
         return new

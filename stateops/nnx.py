@@ -2,22 +2,23 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, overload
+from typing import overload
 
 from stateops._buffers.cache import Cache
 from stateops._core.pickling import pickle_as
 from stateops._core.types import PyTree
-from stateops._flax.caches import map_cache
+from stateops._flax.caches import CacheFunction, map_cache
 from stateops._flax.import_nnx import nnx
 from stateops._flax.module_step import ModuleStep
 from stateops._flax.nnx_layer import CachedAttention
+from stateops._steps.arguments import StepFunction
 
 __all__ = ["CachedAttention", "as_step", "update_caches"]
 
 pickle_as("stateops.nnx:CachedAttention", CachedAttention)
 
 
-def update_caches(fun: Callable[[Any], Any], module: PyTree) -> None:
+def update_caches(fun: CacheFunction, module: PyTree) -> None:
     """Sets each Variable of `module` that holds a cache to `fun(cache)`, as to reset them all.
 
     Where `nnx.vmap` has given a cache leading axes, `fun` is mapped over them.
@@ -38,10 +39,10 @@ def update_caches(fun: Callable[[Any], Any], module: PyTree) -> None:
 
 
 @overload
-def as_step(fun: Callable[..., Any], /, **options: Any) -> ModuleStep: ...
+def as_step(fun: StepFunction, /, **options: object) -> ModuleStep: ...
 @overload
-def as_step(**options: Any) -> Callable[[Callable[..., Any]], ModuleStep]: ...
-def as_step(fun: Any = None, /, **options: Any) -> Any:
+def as_step(**options: object) -> Callable[[StepFunction], ModuleStep]: ...
+def as_step(fun: StepFunction | None = None, /, **options: object) -> Callable[..., object]:
     """Compiles `fun(*modules, *args) -> output` as `step(state, *args) -> (state, output)`.
 
     `state` is a module or a tuple of them, such as `(model, optimizer)`. A call donates the arrays

@@ -9,9 +9,9 @@ import optax
 from jax import Array
 from jax.tree_util import PyTreeDef, keystr
 
-__all__ = ["lazy"]
+from stateops._core.types import Shape
 
-_Shape = tuple[int, ...]
+__all__ = ["lazy"]
 
 
 def lazy(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -68,7 +68,7 @@ def lazy(optimizer: optax.GradientTransformation) -> optax.GradientTransformatio
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _is_table(shape: _Shape) -> bool:
+def _is_table(shape: Shape) -> bool:
     return len(shape) >= 2
 
 
@@ -102,7 +102,7 @@ def _owners(
     gets narrower. Names and shapes alone would be fooled by a flattened state or a square table.
     """
 
-    def state_for(shapes: Sequence[_Shape]) -> optax.OptState:
+    def state_for(shapes: Sequence[Shape]) -> optax.OptState:
         params = [jax.ShapeDtypeStruct(s, x.dtype) for s, x in zip(shapes, types, strict=True)]
         return jax.eval_shape(optimizer.init, jax.tree.unflatten(tree, params))
 

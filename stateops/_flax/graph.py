@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import operator
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Self
 
 import jax
 
@@ -33,7 +33,7 @@ _get_metadata = operator.attrgetter("_var_metadata")
 class Layout:
     """All that a trace depends on but the arrays."""
 
-    graphdef: Any
+    graphdef: nnx.GraphDef[PyTree]
     outline: Outline  # `graphdef` has a static list or a configuration only by reference
     names: tuple[str, ...]  # of the Variables
     is_variable: tuple[bool, ...]  # for each leaf of the graph; the others are bare arrays
@@ -41,13 +41,14 @@ class Layout:
     def __hash__(self) -> int:
         return len(self.names)
 
-    def __eq__(self, other: Any) -> bool:
+    def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Layout) and vars(self) == vars(other))
 
-    def merge(self, values: Iterable[PyTree], constants: Iterable[object]) -> Any:
+    def merge(self, values: Iterable[PyTree], constants: Iterable[object]) -> PyTree:
         """New modules, whose Variables hold `values` and whose bare arrays are `constants`."""
-        sources = iter(constants), iter(values)
-        return nnx.merge(self.graphdef, [next(sources[kind]) for kind in self.is_variable])
+        values, constants = iter(values), iter(constants)
+        leaves = [next(values if is_variable else constants) for is_variable in self.is_variable]
+        return nnx.merge(self.graphdef, leaves)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -58,24 +59,24 @@ class Values:
     layout: Layout
     values: list[PyTree]
 
-    def tree_flatten(self) -> tuple[Any, Layout]:
+    def tree_flatten(self) -> tuple[list[PyTree], Layout]:
         return self.values, self.layout
 
-    def tree_flatten_with_keys(self) -> tuple[Any, Layout]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[str, PyTree]], Layout]:
         return list(zip(self.layout.names, self.values, strict=True)), self.layout
 
     def __stateops_objects__(self) -> PyTree:
         return self.layout.merge(self.values, itertools.repeat(None))
 
     @classmethod
-    def tree_unflatten(cls, layout: Layout, values: Any) -> Self:
+    def tree_unflatten(cls, layout: Layout, values: list[PyTree]) -> Self:
         return cls(layout, values)
 
 
 class Graph:
     """The Variables under `root`, and its structure at one moment. It doesn't keep `root` alive."""
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: PyTree) -> None:
         graphdef, flat = nnx.flatten(root, graph=True)
         leaves = {"".join(map(key_text, path)): leaf for path, leaf in flat}
         variables = {path: x for path, x in leaves.items() if isinstance(x, nnx.Variable)}
@@ -89,8 +90,8 @@ class Graph:
         self.names = {id(x): f"state{path}" for path, x in variables.items()}
         self.constants = {path: x for path, x in leaves.items() if path not in variables}
         survey = Survey({"state": root}, values=False, plain=True)
-        kinds = tuple(path in variables for path in leaves)
-        self.layout = Layout(graphdef, survey.outline, tuple(variables), kinds)
+        is_variable = tuple(path in variables for path in leaves)
+        self.layout = Layout(graphdef, survey.outline, tuple(variables), is_variable)
         self._watch = survey.watch
         self._metadata = [dict(_get_metadata(x)) for x in self.variables]
 
@@ -110,7 +111,8 @@ class Graph:
     def spare_held_arrays(self) -> None:
         """Gives the Variables a copy of each array that someone else holds too."""
         self._renew_containers(self.read().values)
-        if copies := sparing.copies_of_held(jax.tree.leaves(self.read().values)):
+        copies = sparing.copies_of_held(jax.tree.leaves(self.read().values))
+        if copies:
             values = jax.tree.map(lambda x: copies.get(id(x), x), self.read().values)
             drain(map(_set_value, self.variables, values))
 
@@ -138,7 +140,9 @@ class Graph:
         """
         samples = dict(zip(map(type, values), values, strict=True))
         kinds = {kind for kind, x in samples.items() if not is_leaf(x)}
-        at = [i for i, x in enumerate(values) if type(x) in kinds] if kinds else []
+        if not kinds:
+            return 0
+        at = [i for i, x in enumerate(values) if type(x) in kinds]
         leaves, tree = jax.tree.flatten([values[i] for i in at])
         for i, value in zip(at, jax.tree.unflatten(tree, leaves), strict=True):
             values[i] = value
@@ -156,7 +160,10 @@ class Graph:
         if self.layout != later.layout:
             return next(differences(self.layout.outline, later.layout.outline), "state")
         pairs = zip(self.constants.items(), later.constants.values(), strict=True)
-        return next((f"state{path}" for (path, old), new in pairs if old is not new), None)
+        for (path, old), new in pairs:
+            if old is not new:
+                return f"state{path}"
+        return None
 
 
 def _is_plain_array(x: object) -> bool:

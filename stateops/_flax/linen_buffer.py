@@ -3,32 +3,42 @@
 import dataclasses
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Generic, Protocol, TypeVar
 
 import flax.linen as nn
 from flax.core.scope import in_filter
 
+from stateops._core.types import Args
+
+Value = TypeVar("Value")
+
+
+class Variable(Protocol[Value]):
+    """What `buffer` returns."""
+
+    value: Value
+
 
 @dataclasses.dataclass
-class _Scratch:
+class _Scratch(Generic[Value]):
     """A variable whose writes aren't kept."""
 
-    value: Any
+    value: Value
 
 
 @dataclasses.dataclass
-class _Immutable:
+class _Immutable(Generic[Value]):
     """A variable that refuses a write, and says how to allow it."""
 
-    _value: Any
+    _value: Value
     _refusal: str
 
     @property
-    def value(self) -> Any:
+    def value(self) -> Value:
         return self._value
 
     @value.setter
-    def value(self, _: Any) -> None:
+    def value(self, _: Value) -> None:
         raise ValueError(self._refusal)
 
 
@@ -36,11 +46,11 @@ def buffer(
     module: nn.Module,
     collection: str,
     name: str,
-    create: Callable[..., Any],
+    create: Callable[Args, Value],
     /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
+    *args: Args.args,
+    **kwargs: Args.kwargs,
+) -> Variable[Value]:
     """`module.variable`, except that `init` leaves it as created: a cache or a ring stays empty.
 
     Args:
@@ -80,7 +90,9 @@ def buffer(
     variable = module.variable(collection, name, lambda: create(*args, **kwargs))
     if module.is_initializing():
         return _Scratch(variable.value)
-    return variable if is_mutable else _Immutable(variable.value, refusal)
+    if not is_mutable:
+        return _Immutable(variable.value, refusal)
+    return variable
 
 
 def _is_carried(collection: str) -> bool:

@@ -1,27 +1,29 @@
 """`CachedAttention` for linen."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax.typing import Dtype, Initializer, PrecisionLike
+from flax.typing import DotGeneralT, Dtype, Initializer, PrecisionLike
 from jax import Array
 from jax.typing import ArrayLike
 
-from stateops._core.types import ArrayInput, Tree
+from stateops._buffers.cache import Cache
+from stateops._core.types import ArrayInput
 from stateops._flax import attention, caches
+from stateops._flax.attention import Inputs, NewRows, SameCache
 from stateops._flax.attention_fn import LinenFunction
 from stateops._flax.linen_buffer import buffer
 
-_EINSUMS = ("qk_attn_weights_einsum", "attn_weights_value_einsum")
+Default = TypeVar("Default")
+_Factory = Callable[..., Callable[..., Array]]
 
 
-def _keyword(default: Any) -> Any:
+def _keyword(default: Default) -> Default:
     """A field that doesn't move `name` and `parent`, which can be given by position."""
     return dataclasses.field(default=default, kw_only=True)
 
@@ -86,12 +88,12 @@ class CachedAttention(nn.Module):
     attention_fn: Callable[..., Array] = _keyword(nn.dot_product_attention)
     normalize_qk: bool = _keyword(False)
     force_fp32_for_softmax: bool = _keyword(False)
-    qkv_dot_general: Any = _keyword(None)
-    out_dot_general: Any = _keyword(None)
-    qkv_dot_general_cls: Any = _keyword(None)
-    out_dot_general_cls: Any = _keyword(None)
-    qk_attn_weights_einsum_cls: Any = _keyword(None)
-    attn_weights_value_einsum_cls: Any = _keyword(None)
+    qkv_dot_general: DotGeneralT | None = _keyword(None)
+    out_dot_general: DotGeneralT | None = _keyword(None)
+    qkv_dot_general_cls: _Factory | None = _keyword(None)
+    out_dot_general_cls: _Factory | None = _keyword(None)
+    qk_attn_weights_einsum_cls: _Factory | None = _keyword(None)
+    attn_weights_value_einsum_cls: _Factory | None = _keyword(None)
 
     @nn.compact
     def __call__(
@@ -138,20 +140,22 @@ class CachedAttention(nn.Module):
         """
         if inputs_kv is not None:
             raise TypeError("Flax has deprecated inputs_kv. Pass that array as inputs_k.")
-        x, n, inputs_k, inputs_v = attention.read_inputs(x, n, inputs_q, inputs_k, inputs_v)
+        inputs, n = attention.read_inputs(x, n, inputs_q, inputs_k, inputs_v)
         given = attention.Arguments(n, n_kv, mask, bias, sinks, positions)
-        call = self._call(given, inputs_k, self.decode, deterministic, dropout_rng, sow_weights)
-        q, k, v = self._project(x, inputs_k, inputs_v, self.decode and not call.causal)
+        call = self._call(given, inputs, self.decode, deterministic, dropout_rng, sow_weights)
+        q = self._queries(inputs)
         if not self.decode:
-            return self._out(attention.uncached(call, q, k, v), x)
-        cache = buffer(self, "cache", "kv", self._empty_cache, k, v, n)
-        cache.value, y = attention.cached(call, cache.value, q, k, v)
-        return self._out(y, x)
+            k, v = self._new_rows(inputs)
+            return self._out(attention.uncached(call, q, k, v), inputs)
+        new = None if call.reads_memory else self._new_rows(inputs)
+        cache = buffer(self, "cache", "kv", self._empty_cache, new, n)
+        cache.value, y = attention.cached(call, cache.value, q, new)
+        return self._out(y, inputs)
 
     @nn.compact
     def with_cache(
         self,
-        cache: Tree,
+        cache: SameCache,
         x: Array,
         n: ArrayInput | None = None,
         *,
@@ -163,93 +167,147 @@ class CachedAttention(nn.Module):
         inputs_k: Array | None = None,
         inputs_v: Array | None = None,
         deterministic: bool | None = None,
-    ) -> tuple[Tree, Array]:
+    ) -> tuple[SameCache, Array]:
         """Decodes with a cache that the caller keeps, and returns `(cache, output)`.
 
         This is the copy-free form of a scan over layers: carry a stacked cache, and give the index
         of the `layer`. It ignores `decode` and the options for creating a cache.
         """
-        x, n, inputs_k, inputs_v = attention.read_inputs(x, n, None, inputs_k, inputs_v)
+        inputs, n = attention.read_inputs(x, n, None, inputs_k, inputs_v)
         given = attention.Arguments(n, n_kv, mask, bias, sinks)
-        call = self._call(given, inputs_k, True, deterministic)
-        q, k, v = self._project(x, inputs_k, inputs_v, not call.causal)
-        cache, y = attention.cached(call, cache, q, k, v, layer)
-        return cache, self._out(y, x)
+        call = self._call(given, inputs, True, deterministic)
+        q = self._queries(inputs)
+        new = None if call.reads_memory else self._new_rows(inputs)
+        cache, y = attention.cached(call, cache, q, new, layer)
+        return cache, self._out(y, inputs)
 
     @nn.nowrap
     def _call(
         self,
         given: attention.Arguments,
-        inputs_k: Array | None,
+        inputs: Inputs,
         decode: bool,
         deterministic: bool | None,
         rng: Array | None = None,
         sow_weights: bool = False,
     ) -> attention.Call:
-        merge = functools.partial(nn.merge_param, "deterministic", self.deterministic)
-        drops = self.dropout_rate > 0 and not merge(deterministic)
-        names = "dropout_rate", "broadcast_dropout", "dtype", "precision", "force_fp32_for_softmax"
-        options = {name: getattr(self, name) for name in names} | {"deterministic": not drops}
-        options["dropout_rng"] = self.make_rng("dropout") if drops and rng is None else rng
-        options |= {x: (cls := getattr(self, f"{x}_cls")) and cls() for x in _EINSUMS}
-        needs = {"attention_fn": self.attention_fn is not nn.dot_product_attention}
-        needs |= {"dropout": drops, "sow_weights": sow_weights}
-        needs |= {f"{x}_cls": options[x] is not None for x in _EINSUMS}
+        drops = False
+        if self.dropout_rate > 0:
+            drops = not nn.merge_param("deterministic", self.deterministic, deterministic)
+        if drops and rng is None:
+            rng = self.make_rng("dropout")
+        options: dict[str, object] = {
+            "dropout_rate": self.dropout_rate,
+            "broadcast_dropout": self.broadcast_dropout,
+            "dtype": self.dtype,
+            "precision": self.precision,
+            "force_fp32_for_softmax": self.force_fp32_for_softmax,
+            "deterministic": not drops,
+            "dropout_rng": rng,
+        }
+        needs = {
+            "attention_fn": self.attention_fn is not nn.dot_product_attention,
+            "dropout": drops,
+            "sow_weights": sow_weights,
+        }
+        for name in ("qk_attn_weights_einsum", "attn_weights_value_einsum"):
+            make_einsum = getattr(self, f"{name}_cls")
+            options[name] = None if make_einsum is None else make_einsum()
+            needs[f"{name}_cls"] = options[name] is not None
         fn = LinenFunction(self.attention_fn, options, self if sow_weights else None)
-        return attention.Call.of(self, given, inputs_k is not None, decode, self.causal, fn, needs)
+        return attention.Call.of(self, given, inputs.crosses, decode, self.causal, fn, needs)
 
     @nn.nowrap
-    def _project(self, x: Array, inputs_k: Any, inputs_v: Any, memory: bool) -> tuple[Any, ...]:
-        """The queries, keys and values. A `memory` that isn't given is in the cache already."""
-        features = self.qkv_features or x.shape[-1]
-        q_shape, kv = attention.head_shapes(self.num_heads, self.num_kv_heads, features)
-        options = {"kernel_init": self.kernel_init, "bias_init": self.bias_init}
-        dense: Any = functools.partial(self._dense, "qkv", **options)
-
-        def norm(x: Array, name: str) -> Array:
-            dtypes: Any = {"dtype": self.dtype, "param_dtype": self.param_dtype}
-            return nn.LayerNorm(use_bias=False, name=name, **dtypes)(x) if self.normalize_qk else x
-
-        q = norm(dense(q_shape, name="query")(x), "query_ln")
-        if memory and inputs_k is None:
-            return q, None, None
-        k = norm(dense(kv, name="key")(x if inputs_k is None else inputs_k), "key_ln")
-        value = dense((kv[0], self.value_dim or kv[1]), name="value")
-        return q, k, value(x if inputs_v is None else inputs_v)
+    def _head_shapes(self, inputs: Inputs) -> tuple[tuple[int, int], tuple[int, int]]:
+        features = self.qkv_features or inputs.q.shape[-1]
+        return attention.head_shapes(self.num_heads, self.num_kv_heads, features)
 
     @nn.nowrap
-    def _empty_cache(self, k: Array | None, v: Array, n: Any) -> Any:
-        """A cache for keys like `k`, whose slots and heads are on the same explicit mesh axes."""
-        if k is None:
+    def _queries(self, inputs: Inputs) -> Array:
+        shape, _ = self._head_shapes(inputs)
+        return self._normalized(self._projected(inputs.q, shape, "query"), "query_ln")
+
+    @nn.nowrap
+    def _new_rows(self, inputs: Inputs) -> NewRows:
+        _, (heads, head_dim) = self._head_shapes(inputs)
+        k = self._normalized(self._projected(inputs.k, (heads, head_dim), "key"), "key_ln")
+        v = self._projected(inputs.v, (heads, self.value_dim or head_dim), "value")
+        return NewRows(k, v)
+
+    @nn.nowrap
+    def _normalized(self, x: Array, name: str) -> Array:
+        if not self.normalize_qk:
+            return x
+        norm = nn.LayerNorm(
+            use_bias=False, dtype=self.dtype, param_dtype=self.param_dtype, name=name
+        )
+        return norm(x)
+
+    @nn.nowrap
+    def _projected(self, x: Array, shape: tuple[int, int], name: str) -> Array:
+        return self._dense(
+            shape,
+            kernel_init=self.kernel_init,
+            bias_init=self.bias_init,
+            dot_general=self.qkv_dot_general,
+            dot_general_cls=self.qkv_dot_general_cls,
+            name=name,
+        )(x)
+
+    @nn.nowrap
+    def _out(self, y: Array, inputs: Inputs) -> Array:
+        return self._dense(
+            self.out_features or inputs.q.shape[-1],
+            axis=(-2, -1),
+            kernel_init=self.out_kernel_init or self.kernel_init,
+            bias_init=self.out_bias_init or self.bias_init,
+            dot_general=self.out_dot_general,
+            dot_general_cls=self.out_dot_general_cls,
+            name="out",
+        )(y)
+
+    @nn.nowrap
+    def _dense(self, features: int | tuple[int, int], **options: Any) -> nn.DenseGeneral:
+        return nn.DenseGeneral(
+            features,
+            dtype=self.dtype,
+            param_dtype=self.param_dtype,
+            use_bias=self.use_bias,
+            precision=self.precision,
+            **options,
+        )
+
+    @nn.nowrap
+    def _empty_cache(self, new: NewRows | None, n: ArrayInput | None) -> Cache:
+        """A cache for rows like `new`, whose slots and heads are on the same explicit mesh axes."""
+        if new is None:
             raise ValueError("With causal=False the cache holds a memory. First pass inputs_k.")
         if self.capacity is None and not self.is_initializing():
             raise ValueError(
                 "decode=True needs capacity, the most tokens to keep for each row, or a cache from "
                 "init on an input of that length."
             )
-        packed = attention.is_packed(k, n)
-        k = k.reshape(math.prod(k.shape[:-3]), *k.shape[-3:])
-        (slots, length, *head), like = k.shape, jax.typeof(k).sharding
-        sharding = like.update(spec=jax.P(*tuple(like.spec)[::2])) if any(like.spec) else None
-        options = {name: getattr(self, name) for name in ("storage", "pages", "page_size")}
+        k = new.k.reshape(math.prod(new.k.shape[:-3]), *new.k.shape[-3:])
+        batch, length, heads, head_dim = k.shape
+        slots = attention.packed_slots(new.k, n)
+        if slots is None:
+            slots = batch
         capacity = length if self.capacity is None else self.capacity
-        options["window"] = caches.window_for(self.window, capacity)
-        sizes = len(n) if packed else slots, capacity, *head, k.dtype
-        return caches.create(*sizes, value_dim=v.shape[-1], sharding=sharding, **options)
-
-    @nn.nowrap
-    def _out(self, y: Array, x: Array) -> Array:
-        return self._dense(
-            "out",
-            self.out_features or x.shape[-1],
-            axis=(-2, -1),
-            kernel_init=self.out_kernel_init or self.kernel_init,
-            bias_init=self.out_bias_init or self.bias_init,
-            name="out",
-        )(y)
-
-    @nn.nowrap
-    def _dense(self, kind: str, features: Any, **options: Any) -> nn.DenseGeneral:
-        options |= {x: getattr(self, x) for x in ("dtype", "param_dtype", "use_bias", "precision")}
-        options |= {x: getattr(self, f"{kind}_{x}") for x in ("dot_general", "dot_general_cls")}
-        return nn.DenseGeneral(features, **options)
+        like = jax.typeof(k).sharding
+        sharding = None
+        if any(like.spec):
+            slot_axes, _, head_axes, _ = like.spec
+            sharding = like.update(spec=jax.P(slot_axes, head_axes))
+        return caches.create(
+            slots,
+            capacity,
+            heads,
+            head_dim,
+            k.dtype,
+            value_dim=new.v.shape[-1],
+            storage=self.storage,
+            pages=self.pages,
+            page_size=self.page_size,
+            window=caches.window_for(self.window, capacity),
+            sharding=sharding,
+        )

@@ -4,22 +4,22 @@ import functools
 import inspect
 import sys
 import weakref
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import jax
 
 from stateops._core.placement import placement_of
 from stateops._core.tracing import is_eager
-from stateops._core.types import PyTree
+from stateops._core.types import PyTree, Tree
 from stateops._flax.graph import Graph, Values
 from stateops._flax.import_nnx import nnx
 from stateops._steps.account import writes
-from stateops._steps.arguments import Args, Kwargs, name_of
+from stateops._steps.arguments import Args, JitOptions, Kwargs, StepFunction, name_of
 from stateops._steps.body import Outcome
 from stateops._steps.executor import Executor
 from stateops._steps.interrupts import reraise_signal_errors, uninterrupted
-from stateops._steps.jit import Stepping
+from stateops._steps.jit import Stepping, Transform
 from stateops._steps.preparation import default_sharding
 from stateops._steps.protocol import Call, run_atomically, run_objects_cached
 
@@ -29,7 +29,7 @@ _CONSTANTS = "_module_arrays"  # the keyword that carries arrays which aren't in
 class ModuleStep(Stepping):
     """A step compiled by `stateops.nnx.as_step`."""
 
-    def __init__(self, fun: Callable[..., Any], options: dict[str, Any]) -> None:
+    def __init__(self, fun: StepFunction, options: JitOptions) -> None:
         if not callable(fun) or isinstance(fun, nnx.Pytree):
             raise TypeError(
                 "as_step needs a function whose first arguments are the modules, such as "
@@ -37,21 +37,23 @@ class ModuleStep(Stepping):
             )
         functools.update_wrapper(self, fun, updated=())
         self.__name__ = name_of(fun)
-        self._fun, self._options = fun, options
+        self._fun = fun
+        self._options = options
         self._executors: dict[int, Executor] = {}  # by the number of modules
         # By the ids of the modules, for as long as all of them live.
-        self._graphs: dict[Any, tuple[Graph, list[Any]]] = {}
+        self._graphs: dict[Hashable, tuple[Graph, list[weakref.ref[nnx.Pytree]]]] = {}
 
     def __repr__(self) -> str:
         return f"stateops.nnx.as_step({self.__name__})"
 
-    def __call__(self, state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def __call__(self, state: Tree, /, *args: object, **kwargs: object) -> tuple[Tree, PyTree]:
         """Runs the step, and returns `state`, whose Variables have new values, and the output."""
-        args, earlier = (state, *args), sys.exception()
+        args = state, *args
+        earlier = sys.exception()
         try:
-            outcome = run_objects_cached(self, args, kwargs) or run_atomically(
-                functools.partial(self.__stateops_call__, args, kwargs)
-            )
+            outcome = run_objects_cached(self, args, kwargs)
+            if outcome is None:
+                outcome = run_atomically(functools.partial(self.__stateops_call__, args, kwargs))
         except Exception as error:
             reraise_signal_errors(error, earlier)
             raise
@@ -64,10 +66,10 @@ class ModuleStep(Stepping):
             graph.spare_held_arrays()
         return Call(executor, (graph.read(), *args), kwargs, _Modules(state, graph))
 
-    def _transformed(self, transform: Callable[[Any], Any]) -> Any:
+    def _transformed(self, transform: Transform) -> StepFunction:
         return ModuleStep(transform(self._fun), self._options)
 
-    def _prepare(self, state: Any, args: Args, kwargs: Kwargs) -> tuple[Graph, Executor, Kwargs]:
+    def _prepare(self, state: PyTree, args: Args, kwargs: Kwargs) -> tuple[Graph, Executor, Kwargs]:
         modules = _modules(state)
         key = type(state), *map(id, modules)
         graph, _ = self._graphs.get(key, (None, None))
@@ -76,17 +78,20 @@ class ModuleStep(Stepping):
         writes.refuse_shared(self.__name__, graph.names, (*args, *kwargs.values()), "a later")
         if len(modules) not in self._executors:
             pure = self._pure(len(modules))
-            self._executors[len(modules)] = Executor(pure, (0,), ((0,),), self._options)
-        if graph.constants and self._options.get("in_shardings") is not None:
-            raise ValueError(
-                f"in_shardings can't place state{next(iter(graph.constants))}, an array that isn't "
-                "in a Variable. Leave the option out: a step keeps the shardings that it is given."
+            self._executors[len(modules)] = Executor(
+                pure, argnums=(0,), places=((0,),), options=self._options
             )
         if graph.constants:
+            if self._options.get("in_shardings") is not None:
+                raise ValueError(
+                    f"in_shardings can't place state{next(iter(graph.constants))}, an array that "
+                    "isn't in a Variable. Leave the option out: a step keeps the shardings that it "
+                    "is given."
+                )
             kwargs = kwargs | {_CONSTANTS: list(graph.constants.values())}
         return graph, self._executors[len(modules)], kwargs
 
-    def _survey(self, state: Any, key: Any) -> Graph:
+    def _survey(self, state: PyTree, key: Hashable) -> Graph:
         modules = _modules(state)
         if not modules or not all(isinstance(x, nnx.Pytree) for x in modules):
             got = ", ".join(type(x).__name__ for x in modules)
@@ -101,16 +106,18 @@ class ModuleStep(Stepping):
             self._graphs[key] = graph, [weakref.ref(x, forget) for x in modules]
         return graph
 
-    def _pure(self, count: int) -> Callable[..., Any]:
+    def _pure(self, count: int) -> StepFunction:
         """The function as a step on `Values`. It works on copies, so a refusal harms nothing."""
-        fun, name = self._fun, self.__name__
+        fun = self._fun
+        name = self.__name__
 
-        def pure(values: Values, /, *args: Any, **kwargs: Any) -> tuple[Values, Any]:
+        def pure(values: Values, /, *args: PyTree, **kwargs: PyTree) -> tuple[Values, PyTree]:
             state = values.layout.merge(values.values, kwargs.pop(_CONSTANTS, ()))
             before = Graph(state)
             output = fun(*_modules(state), *args, **kwargs)
             after = Graph(state)
-            if (path := before.difference(after)) is not None:
+            path = before.difference(after)
+            if path is not None:
                 raise ValueError(
                     f"Step {name} adds, removes or changes {path}, but a step can change only "
                     "the values of Variables. Hold what changes in a Variable, and make other "
@@ -139,7 +146,9 @@ class _Modules(NamedTuple):
 
     def _run_and_write(self, call: Call) -> Outcome | None:
         landing = self.graph.landing_in_python(call.args[0])
-        outcome = call.executor.run_cached(call.args, call.kwargs, landing) if landing else None
+        if landing is None:
+            return None
+        outcome = call.executor.run_cached(call.args, call.kwargs, landing)
         return self.write(outcome) if outcome else None
 
     def write(self, outcome: Outcome) -> Outcome:
@@ -172,25 +181,24 @@ def _own_sharding(x: object) -> jax.sharding.Sharding | None:
     return placement.sharding if placement.committed else None
 
 
-def _modules(state: Any) -> tuple[Any, ...]:
+def _modules(state: PyTree) -> tuple[PyTree, ...]:
     return state if isinstance(state, tuple) else (state,)
 
 
-def _step_signature(fun: Callable[..., Any], count: int, name: str) -> inspect.Signature:
+def _step_signature(fun: StepFunction, count: int, name: str) -> inspect.Signature:
     """The signature of `fun` with one parameter for its `count` modules, to resolve names by."""
     signature = inspect.signature(fun)
     try:
         modules = signature.bind_partial(*range(count)).arguments
     except TypeError:
         raise TypeError(f"The state has {count} modules, more than {name} takes.") from None
-    parameter = inspect.Parameter
     rest = [
         p
         for p in signature.parameters.values()
         if p.name not in modules or p.kind == p.VAR_POSITIONAL
     ]
     own = (
-        parameter("_state", parameter.POSITIONAL_ONLY),
-        parameter(_CONSTANTS, parameter.KEYWORD_ONLY, default=()),
+        inspect.Parameter("_state", inspect.Parameter.POSITIONAL_ONLY),
+        inspect.Parameter(_CONSTANTS, inspect.Parameter.KEYWORD_ONLY, default=()),
     )
     return inspect.Signature(sorted([*own, *rest], key=lambda p: p.kind))

@@ -7,12 +7,17 @@ from typing import Any
 import jax.numpy as jnp
 from flax.typing import Dtype, Initializer
 from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from stateops._core.types import ArrayInput, Tree
+from stateops._core.indices import static_size
+from stateops._core.types import ArrayInput
 from stateops._flax import attention, caches
+from stateops._flax.attention import Inputs, NewRows, SameCache
 from stateops._flax.attention_fn import Function, NnxFunction, WideSoftmax
 from stateops._flax.import_nnx import nnx
+
+_Sharding = NamedSharding | PartitionSpec
 
 
 class CachedAttention(nnx.MultiHeadAttention):
@@ -57,7 +62,9 @@ class CachedAttention(nnx.MultiHeadAttention):
 
     # What a layer that was pickled in format 1 lacks.
     causal = window = soft_cap = storage = deterministic = precision = dtype = rngs = None
-    dropout_rate, broadcast_dropout, normalize_qk = 0.0, True, False
+    dropout_rate = 0.0
+    broadcast_dropout = True
+    normalize_qk = False
     attention_fn = staticmethod(nnx.dot_product_attention)
 
     def __init__(
@@ -87,26 +94,40 @@ class CachedAttention(nnx.MultiHeadAttention):
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
-        q, kv = attention.head_shapes(num_heads, num_kv_heads, qkv_features or in_features)
-        options |= {"dtype": dtype, "param_dtype": param_dtype, "use_bias": use_bias}
-        options |= {"kernel_init": kernel_init, "out_kernel_init": out_kernel_init}
-        options |= {"bias_init": bias_init, "out_bias_init": out_bias_init, "rngs": rngs}
-        rest = out_features, num_kv_heads, in_kv_features
-        super().__init__(num_heads, in_features, qkv_features, *rest, decode=decode, **options)
-        if value_dim not in (None, kv[1]):
-            wide = nnx.MultiHeadAttention(
-                num_heads, in_features, q[0] * value_dim, *rest, **options
-            )
-            self.value, self.out = wide.value, wide.out
+        features = qkv_features or in_features
+        (heads, head_dim), _ = attention.head_shapes(num_heads, num_kv_heads, features)
+        options.update(
+            out_features=out_features,
+            num_kv_heads=num_kv_heads,
+            in_kv_features=in_kv_features,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            use_bias=use_bias,
+            kernel_init=kernel_init,
+            out_kernel_init=out_kernel_init,
+            bias_init=bias_init,
+            out_bias_init=out_bias_init,
+            rngs=rngs,
+        )
+        super().__init__(num_heads, in_features, qkv_features, decode=decode, **options)
+        if value_dim is not None and value_dim != head_dim:
+            # Flax has one size for all heads, so these come from a layer that has the other.
+            other = nnx.MultiHeadAttention(num_heads, in_features, heads * value_dim, **options)
+            self.value = other.value
+            self.out = other.out
         del self.cached_key, self.cached_value, self.cache_index
-        self.rotary, self.capacity, self.causal = rotary, capacity, causal
-        self.window, self.soft_cap, self.storage = window, soft_cap, storage
+        self.rotary = rotary
+        self.capacity = capacity
+        self.causal = causal
+        self.window = window
+        self.soft_cap = soft_cap
+        self.storage = storage
         self.kv: nnx.Cache[Any] | None = nnx.data(None)
 
     def init_cache(  # type: ignore[override]
         self,
         slots: int | Sequence[int] | None = None,
-        capacity: Any = None,
+        capacity: int | Dtype | None = None,
         dtype: Dtype | None = None,
         **options: Any,
     ) -> None:
@@ -118,16 +139,24 @@ class CachedAttention(nnx.MultiHeadAttention):
             dtype: The cache's. `None` means the layer's `dtype`, or else float32 or wider.
             **options: Those of `KVCache.create`. `pages` or `page_size` makes it a `PagedKVCache`.
         """
-        if isinstance(shape := options.pop("input_shape", slots), Sequence):
-            dtype = capacity if dtype is None else dtype
-            slots, capacity = math.prod(shape[:-2]), shape[-2]
-        if capacity is None and (capacity := self.capacity) is None:
+        shape = options.pop("input_shape", slots)
+        if isinstance(shape, Sequence):  # Flax's form, whose second argument is the dtype
+            if dtype is None:
+                dtype = capacity
+            slots = math.prod(shape[:-2])
+            capacity = shape[-2]
+        if capacity is None:
+            capacity = self.capacity
+        if capacity is None:
             raise ValueError("Give the layer or init_cache a capacity: the most tokens in a row.")
+        slots = static_size(slots, "slots", 1)
+        capacity = static_size(capacity, "capacity", 1)
         dtype = dtype or self.key.dtype or jnp.promote_types(self.key.param_dtype, jnp.float32)
-        own = {"value_dim": self.value.out_features[1], "storage": self.storage}
-        options = own | {"window": caches.window_for(self.window, capacity)} | options
-        sizes = slots, capacity, *self.key.out_features, dtype
-        self.kv = nnx.Cache(caches.create(*sizes, **options))
+        heads, head_dim = self.key.out_features
+        options.setdefault("value_dim", self.value.out_features[1])
+        options.setdefault("storage", self.storage)
+        options.setdefault("window", caches.window_for(self.window, capacity))
+        self.kv = nnx.Cache(caches.create(slots, capacity, heads, head_dim, dtype, **options))
 
     def set_view(  # type: ignore[override]
         self,
@@ -168,12 +197,12 @@ class CachedAttention(nnx.MultiHeadAttention):
         inputs_q: Array | None = None,
         inputs_k: Array | None = None,
         deterministic: bool | None = None,
-        rngs: Any = None,
+        rngs: nnx.Rngs | nnx.RngStream | None = None,
         sow_weights: bool = False,
         decode: bool | None = None,
         is_causal: bool | None = None,
-        out_sharding: Any = None,
-        qkv_sharding: Any = None,
+        out_sharding: _Sharding | None = None,
+        qkv_sharding: _Sharding | None = None,
         input_positions: Array | None = None,
     ) -> Array:
         """Attends from each token of `x`, to the cached ones too.
@@ -181,29 +210,30 @@ class CachedAttention(nnx.MultiHeadAttention):
         It takes the arguments of `stateops.linen.CachedAttention`, and those of Flax's layer.
         Without `decode`, `is_causal` takes the place of the layer's `causal`.
         """
-        x, n, inputs_k, inputs_v = attention.read_inputs(x, n, inputs_q, inputs_k, inputs_v)
+        inputs, n = attention.read_inputs(x, n, inputs_q, inputs_k, inputs_v)
         decode = bool(self.decode if decode is None else decode)
-        causal = self.causal if decode or is_causal is None else is_causal
-        fn = self._function(
-            deterministic, rngs, sow_weights, input_positions, is_causal is not None
-        )
+        has_flag = is_causal is not None
+        causal = is_causal if has_flag and not decode else self.causal
+        fn, needs = self._function(deterministic, rngs, sow_weights, input_positions, has_flag)
         given = attention.Arguments(n, n_kv, mask, bias, sinks, positions)
-        call = attention.Call.of(self, given, inputs_k is not None, decode, causal, *fn)
-        qkv = self._project(x, inputs_k, inputs_v, decode and not call.causal, qkv_sharding)
+        call = attention.Call.of(self, given, inputs.crosses, decode, causal, fn, needs)
+        q = self._projected("query", inputs.q, qkv_sharding)
         if not decode:
-            return self.out(attention.uncached(call, *qkv), out_sharding=out_sharding)
+            k, v = self._new_rows(inputs, qkv_sharding)
+            return self.out(attention.uncached(call, q, k, v), out_sharding=out_sharding)
+        new = None if call.reads_memory else self._new_rows(inputs, qkv_sharding)
         if self.kv is None:
             raise ValueError(
                 "decode=True needs a cache. Call init_cache(slots) on the layer, or make one for "
                 "every layer with nnx.view(model, decode=True, batch_size=slots)."
             )
-        cache, y = attention.cached(call, self.kv.get_value(), *qkv)
+        cache, y = attention.cached(call, self.kv.get_value(), q, new)
         self.kv.set_value(cache)
         return self.out(y, out_sharding=out_sharding)
 
     def with_cache(
         self,
-        cache: Tree,
+        cache: SameCache,
         x: Array,
         n: ArrayInput | None = None,
         *,
@@ -215,63 +245,78 @@ class CachedAttention(nnx.MultiHeadAttention):
         inputs_k: Array | None = None,
         inputs_v: Array | None = None,
         deterministic: bool | None = None,
-    ) -> tuple[Tree, Array]:
+    ) -> tuple[SameCache, Array]:
         """Decodes with a cache that the caller keeps, and returns `(cache, output)`.
 
         This is the copy-free form of a scan over layers: carry a stacked cache, and give the index
         of the `layer`. It ignores `decode` and the layer's own cache.
         """
-        x, n, inputs_k, inputs_v = attention.read_inputs(x, n, None, inputs_k, inputs_v)
-        given, fn = attention.Arguments(n, n_kv, mask, bias, sinks), self._function(deterministic)
-        call = attention.Call.of(self, given, inputs_k is not None, True, self.causal, *fn)
-        qkv = self._project(x, inputs_k, inputs_v, not call.causal)
-        cache, y = attention.cached(call, cache, *qkv, layer)
+        inputs, n = attention.read_inputs(x, n, None, inputs_k, inputs_v)
+        fn, needs = self._function(deterministic)
+        given = attention.Arguments(n, n_kv, mask, bias, sinks)
+        call = attention.Call.of(self, given, inputs.crosses, True, self.causal, fn, needs)
+        q = self._projected("query", inputs.q)
+        new = None if call.reads_memory else self._new_rows(inputs)
+        cache, y = attention.cached(call, cache, q, new, layer)
         return cache, self.out(y)
 
     def _function(
         self,
         deterministic: bool | None,
-        rngs: Any = None,
-        sow: bool = False,
+        rngs: nnx.Rngs | nnx.RngStream | None = None,
+        sow_weights: bool = False,
         input_positions: Array | None = None,
         has_flag: bool = False,
     ) -> tuple[Function, dict[str, bool]]:
         """The attention function with its options, and those that nothing else can serve."""
-        deterministic = self.deterministic if deterministic is None else deterministic
+        if deterministic is None:
+            deterministic = self.deterministic
         if self.dropout_rate > 0 and deterministic is None:
             raise ValueError("dropout_rate needs deterministic, in the call or in the layer.")
         drops = self.dropout_rate > 0 and not deterministic
-        needs = {"attention_fn": self.attention_fn is not nnx.dot_product_attention}
-        needs |= {"dropout": drops, "sow_weights": sow}
-        needs["input_positions"] = input_positions is not None
+        needs = {
+            "attention_fn": self.attention_fn is not nnx.dot_product_attention,
+            "dropout": drops,
+            "sow_weights": sow_weights,
+            "input_positions": input_positions is not None,
+        }
         if not any(needs.values()):
             return WideSoftmax(self.precision), needs
-        rngs = self.rngs if rngs is None else rngs.dropout if isinstance(rngs, nnx.Rngs) else rngs
-        if drops and rngs is None:
-            raise ValueError("With keep_rngs=False, dropout needs rngs in the call.")
-        names = "dropout_rate", "broadcast_dropout", "dtype", "precision"
-        options = {name: getattr(self, name) for name in names}
-        options |= {"dropout_rng": rngs() if drops else None, "deterministic": not drops}
-        options["module"] = self if sow else None
+        if rngs is None:
+            rngs = self.rngs
+        elif isinstance(rngs, nnx.Rngs):
+            rngs = rngs.dropout
+        dropout_rng = None
+        if drops:
+            if rngs is None:
+                raise ValueError("With keep_rngs=False, dropout needs rngs in the call.")
+            dropout_rng = rngs()
+        options = {
+            "dropout_rate": self.dropout_rate,
+            "broadcast_dropout": self.broadcast_dropout,
+            "dtype": self.dtype,
+            "precision": self.precision,
+            "dropout_rng": dropout_rng,
+            "deterministic": not drops,
+            "module": self if sow_weights else None,
+        }
         if input_positions is not None:
             options["input_positions"] = input_positions
         return NnxFunction(self.attention_fn, options, has_flag), needs
 
-    def _project(
-        self, x: Array, inputs_k: Any, inputs_v: Any, memory: bool, sharding: Any = None
-    ) -> tuple[Any, Any, Any]:
-        """The queries, keys and values. A `memory` that isn't given is in the cache already."""
+    def _new_rows(self, inputs: Inputs, sharding: _Sharding | None = None) -> NewRows:
+        k = self._projected("key", inputs.k, sharding)
+        v = self._projected("value", inputs.v, sharding)
+        return NewRows(k, v)
 
-        def project(name: str, given: Any) -> Array:
-            linear, given = getattr(self, name), x if given is None else given
-            if given.shape[-1:] != linear.in_features:
-                raise ValueError(
-                    f"The input of the {name} has {given.shape[-1]} features, but "
-                    f"{linear.in_features[0]} are needed."
-                )
-            y = linear(given, out_sharding=sharding)
-            return getattr(self, f"{name}_ln")(y) if self.normalize_qk and name != "value" else y
-
-        if memory and inputs_k is None:
-            return project("query", x), None, None
-        return project("query", x), project("key", inputs_k), project("value", inputs_v)
+    def _projected(self, name: str, x: Array, sharding: _Sharding | None = None) -> Array:
+        linear = getattr(self, name)
+        if x.shape[-1:] != linear.in_features:
+            raise ValueError(
+                f"The input of the {name} has {x.shape[-1]} features, but "
+                f"{linear.in_features[0]} are needed."
+            )
+        y = linear(x, out_sharding=sharding)
+        if self.normalize_qk and name != "value":
+            return getattr(self, f"{name}_ln")(y)
+        return y

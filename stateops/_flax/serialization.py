@@ -1,19 +1,19 @@
 """Saving and restoring our pytrees with `flax.serialization`."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import numpy as np
 from flax import serialization
-from jax.tree_util import KeyPath, keystr
+from jax.tree_util import KeyPath, PyTreeDef, keystr
+from jax.typing import ArrayLike
 
 from stateops._core.arrays import as_array, describe, is_key
 from stateops._core.placement import place, placement_of
 from stateops._core.types import PyTree, Tree
 
 Path = tuple[str, ...]
-State = Mapping[str, Any]
+State = Mapping[str, PyTree]
 Upgrade = Callable[[PyTree, State], State]
 
 
@@ -24,14 +24,16 @@ def register_with_flax(cls: type, upgrade: Upgrade | None = None) -> None:
     """
 
     def restore(target: Tree, state: State) -> Tree:
-        return _from_state_dict(target, upgrade(target, state) if upgrade else state)
+        if upgrade is not None:
+            state = upgrade(target, state)
+        return _from_state_dict(target, state)
 
     serialization.register_serialization_state(cls, _to_state_dict, restore, override=True)
 
 
-def _to_state_dict(node: PyTree) -> dict[str, Any]:
+def _to_state_dict(node: PyTree) -> dict[str, PyTree]:
     """The leaves of `node` in nested dicts, under the names that Orbax gives them."""
-    state: dict[str, Any] = {}
+    state: dict[str, PyTree] = {}
     for path, leaf in jax.tree.leaves_with_path(node):
         *parents, name = _names(path)
         branch = state
@@ -46,7 +48,7 @@ def _from_state_dict(target: Tree, state: State) -> Tree:
     root = serialization.current_path()
     found = jax.tree.leaves_with_path(state, is_leaf=lambda x: not isinstance(x, Mapping))
     stored = {_names(path): value for path, value in found}
-    tree: Any
+    tree: PyTreeDef
     leaves, tree = jax.tree.flatten_with_path(target)
     wanted = {_names(path): leaf for path, leaf in leaves}
 
@@ -63,12 +65,14 @@ def _from_state_dict(target: Tree, state: State) -> Tree:
     return tree.unflatten(_restored(at(path), leaf, stored[path]) for path, leaf in wanted.items())
 
 
-def _restored(name: str, like: Any, value: Any) -> jax.Array:
+def _restored(name: str, like: PyTree, value: ArrayLike) -> jax.Array:
     """A stored `value` as an array that has the type and placement of `like`."""
     data = jax.eval_shape(jax.random.key_data, like) if is_key(like) else like
-    value = value if isinstance(value, jax.Array) else np.asarray(value)
+    if not isinstance(value, jax.Array):
+        value = np.asarray(value)
     if (value.shape, value.dtype) != (data.shape, data.dtype):
-        raise (ValueError if value.shape != data.shape else TypeError)(
+        error = ValueError if value.shape != data.shape else TypeError
+        raise error(
             f"{name} is {describe(value)} in the checkpoint, but the target needs "
             f"{describe(data)}. Restore into a target like the one that was saved."
         )
@@ -76,7 +80,9 @@ def _restored(name: str, like: Any, value: Any) -> jax.Array:
     if is_key(like):
         array = jax.random.wrap_key_data(array, dtype=like.dtype)
     placement = placement_of(like)
-    return place(array, placement) if placement.committed else array
+    if placement.committed:
+        return place(array, placement)
+    return array
 
 
 def _names(path: KeyPath) -> Path:
