@@ -4,15 +4,16 @@ import functools
 import platform
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import jaxlib
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike, DTypeLike
 
 import stateops as so
+from stateops._core.types import Shape
 from stateops._dispatch.target import target_of
 from stateops._ops.attention.case import KernelBackend
 from stateops._ops.attention.registry import BACKENDS as ATTENTION
@@ -25,8 +26,10 @@ _SEGMENTS = np.array([[3, 0, 37, 1, 18], [0, 5, 1, 2, 22], [0, 1, 11, 7, 78]], n
 _ROWS = 40, 96
 # Whole tiles, flat rows that are not a power of two, and narrow rows.
 _KINDS = [("float32", (8, 128)), ("bfloat16", (1152,)), ("float32", (3,))]
+
+_CacheClass = type[so.KVCache] | type[so.PagedKVCache]
 # A cache, its dtype, and the tokens of each slot.
-_ATTENTION: list[tuple[Any, str, int]] = [
+_ATTENTION: list[tuple[_CacheClass, str, int]] = [
     (so.KVCache, "float32", 1),
     (so.KVCache, "bfloat16", 4),
     (so.PagedKVCache, "float32", 4),
@@ -34,20 +37,24 @@ _ATTENTION: list[tuple[Any, str, int]] = [
 ]
 
 
-def _expect(actual: Any, expected: Any, what: str) -> None:
+def _expect(actual: ArrayLike, expected: ArrayLike, what: str) -> None:
     actual, expected = np.array(actual), np.asarray(expected)
     if actual.dtype != expected.dtype or not np.array_equal(actual, expected):
         raise AssertionError(f"{what} differs from NumPy's")
 
 
-def _numbers(shape: tuple[int, ...], dtype: Any, seed: int = 0) -> np.ndarray:
+def _numbers(shape: Shape, dtype: DTypeLike, seed: int = 0) -> np.ndarray:
     """Small integers, whose sums are exact in any float."""
     return np.random.default_rng(seed).integers(-30, 30, shape, np.int8).astype(dtype)
 
 
-def _reference(source: np.ndarray, destination: np.ndarray, segments: np.ndarray) -> list[Any]:
+def _reference(
+    source: np.ndarray, destination: np.ndarray, segments: np.ndarray
+) -> list[np.ndarray]:
     """The ragged copy, and the gradients of both arrays for the cotangent `destination`."""
-    result, taken, rest = destination.copy(), np.zeros_like(source), destination.copy()
+    result = destination.copy()
+    taken = np.zeros_like(source)
+    rest = destination.copy()
     for n, read, at in segments.T:
         result[at : at + n] = source[read : read + n]
         taken[read : read + n] += destination[at : at + n]
@@ -74,7 +81,8 @@ def _variables() -> None:
 
 
 def _tensor_remap() -> None:
-    x, device = _numbers((4, 3), np.float32), jax.local_devices()[-1]
+    x = _numbers((4, 3), np.float32)
+    device = jax.local_devices()[-1]
     moved = so.tensor_remap(x, jax.device_put(x, device))
     _expect(moved, x, "the result")
     if moved.devices() != {device}:
@@ -83,7 +91,8 @@ def _tensor_remap() -> None:
 
 def _donation() -> None:
     step = so.jit(lambda x, rows, *segments: (so.sequence_slice(rows, x, *segments), None))
-    buffer, args = jnp.zeros((4096, 8, 128)), (jnp.ones((_ROWS[0], 8, 128)), *_SEGMENTS)
+    buffer = jnp.zeros((4096, 8, 128))
+    args = jnp.ones((_ROWS[0], 8, 128)), *_SEGMENTS
     so.assert_in_place(step, buffer, *args)
     where = buffer.unsafe_buffer_pointer()
     if step(buffer, *args)[0].unsafe_buffer_pointer() != where or not buffer.is_deleted():
@@ -92,14 +101,14 @@ def _donation() -> None:
 
 def _implementation(name: str) -> str:
     """Checks the values and the gradients on every kind of row that `name` can serve."""
-    served, why = [], None
+    served = []
+    why = None
     for dtype, inner in _KINDS:
         arrays = [_numbers((rows, *inner), jnp.dtype(dtype), rows) for rows in _ROWS]
         source, destination = map(jnp.array, arrays)
         target = target_of(destination)
-        if reason := BACKENDS.obstacle(
-            name, Case(target, source, destination, _SEGMENTS.shape[1:])
-        ):
+        reason = BACKENDS.obstacle(name, Case(target, source, destination, _SEGMENTS.shape[1:]))
+        if reason:
             why = why or reason
             continue
 
@@ -112,9 +121,10 @@ def _implementation(name: str) -> str:
             return [result, *pull(destination)]
 
         served.append(f"{dtype}{list(inner)}")
-        results = run(source, destination, _SEGMENTS), _reference(arrays[0], arrays[1], _SEGMENTS)
+        results = run(source, destination, _SEGMENTS)
+        references = _reference(arrays[0], arrays[1], _SEGMENTS)
         parts = "result", "source's gradient", "destination's gradient"
-        for actual, expected, part in zip(*results, parts, strict=True):
+        for actual, expected, part in zip(results, references, parts, strict=True):
             _expect(actual, expected, f"for rows of {served[-1]}, the {part}")
     if not served:
         return f"not usable: {why}"
@@ -125,13 +135,15 @@ def _implementation(name: str) -> str:
 
 def _attention(name: str) -> str:
     """Checks grouped heads on two uneven slots, in every case that `name` can serve."""
-    served, why, lengths = [], None, np.array([300, 9])
+    served = []
+    why = None
+    lengths = np.array([300, 9])
     for kind, dtype, tokens in _ATTENTION:
         k, v = (_numbers((2, 300, 2, 128), np.float32, seed) / 32 for seed in range(2))
         q = _numbers((2, tokens, 4, 128), np.float32, 2) / 8
 
         @jax.jit
-        def run(q: Array, k: Array, v: Array, kind: Any = kind) -> Array:
+        def run(q: Array, k: Array, v: Array, kind: _CacheClass = kind) -> Array:
             cache = kind.create(2, 320, 2, 128, q.dtype).append(k, v, lengths)
             return cache.attend(q, implementation=name)
 
@@ -151,14 +163,18 @@ def _attention(name: str) -> str:
     if not served:
         return f"not usable: {why}"
     backend = ATTENTION[name]
-    on_a_cpu = jax.default_backend() == "cpu"
-    how = f"ok {backend.on_a_cpu}" if on_a_cpu and isinstance(backend, KernelBackend) else "ok"
-    return f"{how}, for {', '.join(served)}" if why else how
+    how = "ok"
+    if jax.default_backend() == "cpu" and isinstance(backend, KernelBackend):
+        how = f"ok {backend.on_a_cpu}"
+    if why:
+        return f"{how}, for {', '.join(served)}"
+    return how
 
 
 def _seconds(write: Callable[[Array], Array], buffer: Array) -> float:
     """The best time of a call. Calls are queued together, so that dispatch overlaps the work."""
-    times, calls = [], 10
+    times = []
+    calls = 10
     for _ in range(4):
         start = time.perf_counter()
         for _ in range(calls):
@@ -173,8 +189,10 @@ def _speed() -> str:
     slot = 1024 if jax.default_backend() == "cpu" else 16384
     n = np.random.default_rng(0).integers(slot // 4, slot * 3 // 4, 16)
     segments = np.stack([n, np.cumsum(n) - n, np.arange(16) * slot + 3])
-    source, cache = jnp.ones((n.sum(), 8, 128)), jnp.zeros((16 * slot, 8, 128))
-    choice, vectors = so.which_implementation(source, cache, n), list(jnp.array(segments))
+    source = jnp.ones((n.sum(), 8, 128))
+    cache = jnp.zeros((16 * slot, 8, 128))
+    choice = so.which_implementation(source, cache, n)
+    vectors = list(jnp.array(segments))
     ragged = jax.jit(so.sequence_slice, donate_argnums=1)
     plain = jax.jit(lambda source, _: source, donate_argnums=1, keep_unused=True)
     ours = _seconds(lambda buffer: ragged(source, buffer, *vectors), cache)

@@ -72,7 +72,8 @@ def judge_call(operands: Sequence[object], params: Params, options: Options) -> 
         with quiet_about_donation():
             traced = compat.traced_jit(operands, params)
             program = Program(traced.lower(), options)
-            names, step = _names(params), _running_step()
+            names = _names(params)
+            step = _running_step()
             if step is not None:
                 names = _with_paths(names, params["donated_invars"], step)
             state = _state(program, params, names, _how_to_donate(params, step))
@@ -104,7 +105,8 @@ def _with_paths(names: list[str], donated: Sequence[bool], step: programs.Progra
     lists = [i for i, name in enumerate(names) if donated[i] and name.endswith("[0]")]
     if not lists:
         return names
-    return [*names[: lists[0]], *step.names, *names[lists[0] + len(step.names) :]]
+    first = lists[0]
+    return [*names[:first], *step.names, *names[first + len(step.names) :]]
 
 
 def _how_to_donate(params: Params, step: programs.Program | None) -> str:
@@ -119,7 +121,8 @@ def _state(program: Program, params: Params, names: list[str], advice: str) -> d
     """By operand: each `Ref`, each donated leaf, and each large one that comes back changed."""
     lowered = program.lowered
     numbers, count = compat.parameter_numbers(lowered)
-    infos, types = lowered.args_info[0], compat.result_types(lowered, refs=True)
+    infos, _ = lowered.args_info
+    types = compat.result_types(lowered, refs=True)
     returned = _pair(program, params, names)
     ref_outputs = iter(range(len(compat.result_types(lowered)), len(types)))
     state = {}
@@ -142,8 +145,17 @@ def _state(program: Program, params: Params, names: list[str], advice: str) -> d
         )
     for parameter, output in enumerate(ref_outputs, count):
         text = describe(types[output])
-        path, size = f"<closed-over Ref {text}>", nbytes(types[output])
-        state[-1 - output] = Slot(path, size, True, parameter, output, text, text, path)
+        path = f"<closed-over Ref {text}>"
+        state[-1 - output] = Slot(  # it is no operand, so it gets a key that none has
+            path=path,
+            nbytes=nbytes(types[output]),
+            donated=True,
+            parameter=parameter,
+            output=output,
+            before=text,
+            after=text,
+            argument=path,
+        )
     return state
 
 
@@ -170,7 +182,8 @@ def _pair(program: Program, params: Params, names: list[str]) -> dict[int, int]:
     """The result that each operand becomes, by the flow of data, and then by its name."""
     numbers, _ = compat.parameter_numbers(program.lowered)
     inputs = {program.parameters[number]: i for i, number in numbers.items() if i >= 0}
-    donated, count = params["donated_invars"], len(compat.result_types(program.lowered))
+    donated = params["donated_invars"]
+    count = len(compat.result_types(program.lowered))
     paths = compat.open_jaxpr(params["jaxpr"]).debug_info.safe_result_paths(count)
     scored = []
     for output, new in enumerate(program.outputs[:count]):
@@ -206,13 +219,16 @@ def _undonated(program: Program, names: list[str], state: dict[int, Slot]) -> tu
     for i, slot in state.items():
         if not slot.donated:
             by_argument.setdefault(slot.argument, {})[i] = slot
-    return tuple(
-        Undonated(
-            str(argument),
-            tuple(i for i, name in enumerate(names) if _argument(name) == argument),
-            {i: slot.output for i, slot in slots.items() if slot.output is not None},
-            frozenset(slot.path for slot in slots.values()),
-            any(is_state(program, dataclasses.replace(x, role="array")) for x in slots.values()),
+    undonated = []
+    for argument, slots in by_argument.items():
+        as_arrays = (dataclasses.replace(slot, role="array") for slot in slots.values())
+        undonated.append(
+            Undonated(
+                name=str(argument),
+                operands=tuple(i for i, name in enumerate(names) if _argument(name) == argument),
+                returned={i: slot.output for i, slot in slots.items() if slot.output is not None},
+                paths=frozenset(slot.path for slot in slots.values()),
+                is_plainly_state=any(is_state(program, slot) for slot in as_arrays),
+            )
         )
-        for argument, slots in by_argument.items()
-    )
+    return tuple(undonated)

@@ -54,7 +54,8 @@ def explain_all(*, min_bytes: int = LARGE_BYTES, strict: bool = False) -> Iterat
         (False, 2, 'rewritten')
     """
     options = checked_options("explain_all", {"min_bytes": min_bytes, "strict": strict})
-    survey, surveyor = Survey(), _Surveyor(options)
+    survey = Survey()
+    surveyor = _Surveyor(options)
     with noticing_left_out("explain_all", surveyor.leave_out):
         try:
             with intercepting(observe=surveyor.observe):
@@ -92,7 +93,10 @@ class _Surveyor:
         self, primitive: Primitive, operands: Sequence[object], params: Params
     ) -> Callable[[Sequence[object]], None] | None:
         self._uses.note_operands(operands)
-        if primitive is not jit_p or (entry := self._entry(operands, params)) is None:
+        if primitive is not jit_p:
+            return None
+        entry = self._entry(operands, params)
+        if entry is None:
             return None
         entry.calls += 1
         for argument in entry.arguments:
@@ -110,7 +114,8 @@ class _Surveyor:
             calls[_with_proven_advice(entry), entry.source] += entry.calls
         programs = [ProgramReport(report, n, source) for (report, source), n in calls.items()]
         survey.programs = tuple(sorted(programs, key=lambda x: (x.report.ok, -x.wasted_bytes)))
-        survey.small, survey.left_out = self._small, tuple(self._left_out)
+        survey.small = self._small
+        survey.left_out = tuple(self._left_out)
 
     def _is_worth_judging(self, params: Params) -> bool:
         is_large = has_large_values(params["jaxpr"], self._options.min_bytes)
@@ -119,12 +124,17 @@ class _Surveyor:
     def _entry(self, operands: Sequence[object], params: Params) -> _Entry | None:
         jaxpr = params["jaxpr"]
         if jaxpr not in self._known:
-            self._known[jaxpr] = {} if self._is_worth_judging(params) else None
-            self._small += self._known[jaxpr] is None
-        if (entries := self._known[jaxpr]) is None:
+            if self._is_worth_judging(params):
+                self._known[jaxpr] = {}
+            else:
+                self._known[jaxpr] = None
+                self._small += 1
+        entries = self._known[jaxpr]
+        if entries is None:
             return None
         key = params["donated_invars"], params["out_shardings"], shardings_of(operands)
-        if (entry := entries.get(key)) is None:
+        entry = entries.get(key)
+        if entry is None:
             with _progress(f"stateops: judging program {len(self._entries) + 1}, {params['name']}"):
                 judged = judge_call(operands, params, self._options)
             arguments = list(map(Argument, judged.undonated))

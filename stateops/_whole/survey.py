@@ -120,7 +120,9 @@ def _headline(survey: Survey) -> str:
         text = "No program with a large array was seen"
     if survey.left_out:
         text += f", but {len(survey.left_out):,} couldn't be judged"
-    return text + (f" (and {_count(survey.small, 'small one')})." if survey.small else ".")
+    if survey.small:
+        text += f" (and {_count(survey.small, 'small one')})"
+    return text + "."
 
 
 def _title(program: ProgramReport) -> str:
@@ -133,7 +135,8 @@ def _closing(survey: Survey) -> list[str]:
     lines = [f"Left out: {text}" for text in survey.left_out]
     failing = [x for x in survey.programs if not x.report.ok]
     if cured := [x for x in failing if x.cured_bytes]:
-        amount, total = sum(x.cured_bytes for x in cured), sum(x.wasted_bytes for x in failing)
+        amount = sum(x.cured_bytes for x in cured)
+        total = sum(x.wasted_bytes for x in failing)
         share = "all" if amount == total else byte_size(amount)
         names = ", ".join(dict.fromkeys(x.report.step for x in cured))
         lines.append(f"stateops.in_place_all would cure {share} of this waste, in {names}.")
