@@ -45,9 +45,9 @@ def _in_turn(x: Array, index: Array, new: Array) -> Array:
 
 @_in_turn.defjvp
 def _in_turn_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    return _in_turn(*primals), jax.jvp(
-        functools.partial(_by_runs, jnp.multiply), primals, tangents
-    )[1]
+    result = _in_turn(*primals)
+    _, tangent = jax.jvp(functools.partial(_by_runs, jnp.multiply), primals, tangents)
+    return result, tangent
 
 
 def _by_runs(pair: Callable[[Array, Array], Array], x: Array, index: Array, new: Array) -> Array:

@@ -12,7 +12,7 @@ from jax import Array, lax
 from stateops._core.tracing import broadcasting
 from stateops._ops.attention import products, tiling
 from stateops._ops.attention.case import Case, Operands, Saved, TrainingBackend, over_batch
-from stateops._ops.attention.loops import Loops
+from stateops._ops.attention.loops import Loops, follows_lengths
 from stateops._ops.attention.span import ROWS, Parts, Span
 from stateops._ops.attention.tiling import Sums, Tiles
 
@@ -68,11 +68,12 @@ def _late(case: Case, span: Span, read: Callable[[], Read]) -> Read:
 
 
 def _quickest_sums(case: Case, x: Operands, tiles: Tiles) -> Sums:
-    capacity, (_, _, group, tokens, head_dim) = case.options.capacity, tiles.q.shape
+    capacity = case.options.capacity
+    _, _, group, tokens, head_dim = tiles.q.shape
     by_blocks = functools.partial(_sums, case, x, products.fastest(case), tiles)
     as_stored = x.table is None and x.k.shape[2] == capacity and x.k.dtype == tiles.q.dtype
-    branches = not case.target.partitioned and not case.target.host_runs_control_flow
-    if not branches or x.packed or not as_stored or 8 * group * tokens > head_dim:
+    few_queries = 8 * group * tokens <= head_dim
+    if x.packed or not (follows_lengths(case) and as_stored and few_queries):
         return by_blocks()
     # XLA can read these rows without a copy, twice as fast as by blocks, but only unmasked.
     # A stale value has a weight of 0, so it either adds nothing or shows as NaN.
@@ -94,7 +95,8 @@ def _gradients(case: Case, x: Operands, statistics: Array, cotangent: Array) -> 
         totals: Parts, tiles: Tiles, statistics: Array, cotangent: Array
     ) -> tuple[Parts, Array]:
         def add(span: Span, carry: tuple[Parts, Array]) -> tuple[Parts, Array]:
-            (totals, dq), parts = carry, _late(case, span, lambda: span.read(*ROWS, "bias"))
+            totals, dq = carry
+            parts = _late(case, span, lambda: span.read(*ROWS, "bias"))
             moving = {name: parts[name] for name in totals}
             share = functools.partial(_share, span, parts, statistics, cotangent)
             more, more_dq = jax.grad(share, (0, 1))(moving, tiles.q)

@@ -129,11 +129,17 @@ def _tangent(
     return _pushed(lambda x: backend.save(case, x).out, case.wanted, x, *tangents)
 
 
-def _gradients(backend: TrainingBackend, case: Case, x: Operands, *arrays: Array) -> list[Array]:
-    saved, cotangent = Saved(*arrays[:2]), arrays[2]
-    peak, inverse = jnp.split(saved.statistics, 2, -1)
+def _gradients(
+    backend: TrainingBackend,
+    case: Case,
+    x: Operands,
+    out: Array,
+    statistics: Array,
+    cotangent: Array,
+) -> list[Array]:
+    peak, inverse = jnp.split(statistics, 2, -1)
     sees = inverse != 0  # the other queries, and their results, may be NaN
-    mean = jnp.where(sees, (cotangent * saved.out).sum(-1, keepdims=True), 0)
+    mean = jnp.where(sees, (cotangent * out).sum(-1, keepdims=True), 0)
     statistics = jnp.concatenate(jnp.broadcast_arrays(peak, inverse, mean), -1)
     found = dict(backend.gradients(case, x, statistics, cotangent))
 
@@ -197,7 +203,8 @@ def _jvp_of_plain(
 ) -> tuple[list[Array], list[Array]]:
     """The JVP of a function that knows no explicit mesh axes, and has results of these `types`."""
     moving = [i for i, tangent in enumerate(tangents) if _moves(tangent)]
-    mesh, context = mesh_of(*map(jax.typeof, primals)), contextlib.ExitStack()
+    mesh = mesh_of(*map(jax.typeof, primals))
+    context = contextlib.ExitStack()
     fun = unchecked_indices(broadcasting()(plain))
     if mesh.explicit_axes:
         context.enter_context(jax.sharding.use_abstract_mesh(mesh))

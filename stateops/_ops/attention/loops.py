@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from stateops._core.arrays import ceil_div
 from stateops._ops.attention.case import Case, Operands
 from stateops._ops.attention.span import Span
 from stateops._ops.attention.tiling import Tiles
@@ -48,9 +49,8 @@ class Loops:
         tokens = _evenly(length, limits.queries // group)
         # Each block rescales every query's sum, so many queries want long blocks.
         least = min(max(group * tokens, _LEAST_ROWS), options.capacity)
-        row_bytes = (
-            heads * max(group * tokens, head_dim, options.value_dim) * tiles.q.dtype.itemsize
-        )
+        widest = max(group * tokens, head_dim, options.value_dim)
+        row_bytes = heads * widest * tiles.q.dtype.itemsize
         batch = math.prod(case.types.q.shape[: case.types.batch_axes])
         budget = limits.block_bytes // (batch * row_bytes)  # in rows
 
@@ -106,7 +106,7 @@ class Loops:
         options, size = self.case.options, self.rows
         if size == options.capacity:
             return fun(Span.whole(self.x, options, tiles), carry)
-        blocks = -(-options.capacity // size)
+        blocks = ceil_div(options.capacity, size)
         low, count = self._blocks_seen(tiles, blocks)
 
         def step(i: Array, carry: Carry) -> Carry:
@@ -130,17 +130,17 @@ class Loops:
 
         sees = tiles.stop > tiles.first
         low = jnp.where(sees, block(tiles.first), 2 * blocks).min()
-        if _follows_lengths(self.case):
+        if follows_lengths(self.case):
             high = jnp.where(sees, block(tiles.stop - 1) + 1, 0).max()
             return low, jnp.minimum(high - low, blocks)
         if window is None or self.tiles > 1:
             return 0, np.int32(blocks)
         # One more for a range that starts within a block, and one for a short last block.
-        most = -(-(window + self.tokens - 1) // self.rows) + 2
+        most = ceil_div(window + self.tokens - 1, self.rows) + 2
         return low, np.int32(min(most, blocks))
 
 
-def _follows_lengths(case: Case) -> bool:
+def follows_lengths(case: Case) -> bool:
     """Whether a loop may stop at the last row seen. On a GPU the host would wait for that."""
     return not case.target.partitioned and not case.target.host_runs_control_flow
 
@@ -156,8 +156,8 @@ def _wants_one_tile(case: Case, is_long: bool) -> bool:
 
 def _evenly(total: int, most: int) -> int:
     """The size of the fewest equal parts, of at most `most` and at least 1, that cover `total`."""
-    parts = -(-total // max(most, 1))
-    return -(-total // parts)
+    parts = ceil_div(total, max(most, 1))
+    return ceil_div(total, parts)
 
 
 def _cut(a: Array, axis: int, size: int, fill: int = 0) -> Array:

@@ -73,10 +73,12 @@ def _call(
     dtype: DTypeLike = np.float32,
 ) -> dict[str, Array]:
     """Runs the kernel with `more` operands, for `results` of these shapes."""
-    options, axes, (slots, layers) = case.options, x.batch_axes, x.lengths.shape[-2:]
+    options, axes = case.options, x.batch_axes
+    slots, layers = x.lengths.shape[-2:]
     tokens, q_heads, head_dim = x.q.shape[-3:]
     sizes = [slots, tokens, q_heads, x.heads, head_dim, options.value_dim, layers]
-    sizes += [options.capacity, *((1, 1, 1) if x.bias is None else x.bias.shape[-4:-1])]
+    bias_sizes = (1, 1, 1) if x.bias is None else x.bias.shape[-4:-1]
+    sizes += [options.capacity, *bias_sizes]
     if x.table is not None:
         sizes += [x.k.shape[-4] // layers, x.k.shape[-3], x.table.shape[-1]]
 

@@ -35,12 +35,15 @@ def fused(a: Array, rows: Array, axis: int) -> Array:
     A GPU fuses the gather, the cast and the mask of the rows into that, and reads them once. For a
     matrix product it first writes them out in float32.
     """
-    shape, count = a.shape[:-1], a.shape[2] * a.shape[3]
+    shape = a.shape[:-1]
+    count = a.shape[2] * a.shape[3]  # the queries for one head of keys
     if count > _MOST_FUSED:
         return matrix(a, rows, axis)
 
     def in_runs(x: Array, axis: int) -> Array:
-        x = jnp.pad(x, [(0, -n % _RUN * (i == axis)) for i, n in enumerate(x.shape)])
+        padding = [(0, 0)] * x.ndim
+        padding[axis] = 0, -x.shape[axis] % _RUN
+        x = jnp.pad(x, padding)
         return x.reshape(*x.shape[:axis], -1, _RUN, *x.shape[axis + 1 :])
 
     a = a.reshape(*shape[:2], count, -1)

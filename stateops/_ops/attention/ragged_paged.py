@@ -52,12 +52,16 @@ IMPLEMENTATION = _RaggedPaged()
 
 def _over_rows(case: Case, x: Operands, tiles: tiling.Tiles) -> Array:
     """The kernel takes the queries that see rows end to end, and only the slots that have some."""
-    slots, q, sees = len(x.n), jnp.moveaxis(tiles.q, 3, 1), tiles.stop > 0
-    slot, zeros = np.arange(slots) if tiles.slot is None else tiles.slot, np.zeros(slots, np.int32)
+    slots = len(x.n)
+    q = jnp.moveaxis(tiles.q, 3, 1)
+    sees = tiles.stop > 0
+    slot = np.arange(slots) if tiles.slot is None else tiles.slot
+    zeros = np.zeros(slots, np.int32)
     counts = jnp.asarray(zeros).at[slot].add(sees.sum(1, np.int32))
     lengths = jnp.asarray(zeros).at[slot].max(tiles.stop.max(1))
     (busy,) = jnp.nonzero(counts, size=slots)
-    place, tokens = jnp.cumsum(sees).reshape(sees.shape) - 1, x.q.size // q[0, 0].size
+    place = jnp.cumsum(sees).reshape(sees.shape) - 1
+    tokens = x.q.size // q[0, 0].size
     packed = jnp.zeros((tokens, *q.shape[2:]), x.q.dtype)
     packed = packed.at[jnp.where(sees, place, tokens)].set(q.astype(x.q.dtype), mode="drop")
     with jax.default_matmul_precision("highest" if x.q.dtype == np.float32 else "default"):

@@ -56,7 +56,9 @@ class Span:
         if x.table is None:
             run = Run(2, x.held_layer * self.options.capacity + self.start, self.count)
             return Slices({} if tiles.slot is None else {0: tiles.slot}, run)
-        size, pages, positions = x.k.shape[1], tiles.of_slots(x.pages), self.positions()
+        size = x.k.shape[1]
+        pages = tiles.of_slots(x.pages)
+        positions = self.positions()
         if tiles.origin is None:
             return Slices({0: pages[:, positions[0] // size], 1: positions % size})
         positions += tiles.origin
@@ -64,7 +66,8 @@ class Span:
         return Slices({0: jnp.take_along_axis(pages, entries, 1, mode="clip"), 1: positions % size})
 
     def _in_bias(self) -> Slices:
-        slot, token, (slots, _, tokens, _) = self.tiles.slot, self.tiles.token, self.x.bias.shape
+        slot, token = self.tiles.slot, self.tiles.token
+        slots, _, tokens, _ = self.x.bias.shape
         picks = {}
         if token is not None and tokens > 1:
             picks = {2: token[0]} if slot is None else {0: slot[:, None], 2: token}
@@ -75,19 +78,24 @@ class Span:
     @broadcasting()
     def read(self, *names: str) -> Parts:
         """The parts of those of these operands that the call has, in the dtype of the sums."""
-        arrays = {name: a for name in names if (a := getattr(self.x, name)) is not None}
-        return {x: self.where(x).read(a).astype(self.x.sum_dtype) for x, a in arrays.items()}
+        parts = {}
+        for name in names:
+            operand = getattr(self.x, name)
+            if operand is not None:
+                parts[name] = self.where(name).read(operand).astype(self.x.sum_dtype)
+        return parts
 
     @broadcasting()
     def rows(self, parts: Parts | None = None) -> list[Array]:
         """The keys and the values, `[tiles, heads, count, ...]`, zero where no query sees them."""
-        x, tiles, parts = self.x, self.tiles, parts or self.read(*ROWS)
+        x, tiles = self.x, self.tiles
+        parts = parts or self.read(*ROWS)
         seen = self.between(tiles.first.min(1, keepdims=True), tiles.stop.max(1, keepdims=True))
 
         def by_head(name: str, odd: int) -> Array:
             if x.table is None:
                 return parts[name]
-            found = parts[name.replace("v", "k")]
+            found = parts[name.replace("v", "k")]  # pages hold the values beside the keys
             return found.reshape(*found.shape[:2], x.heads, 2, -1)[:, :, :, odd].swapaxes(1, 2)
 
         def widened(name: str, odd: int, width: int) -> Array:
@@ -112,7 +120,8 @@ class Span:
             scores = cap * jnp.tanh(scores / cap)
         if self.x.bias is not None:
             bias = self.bias(parts)
-            scores, visible = scores + bias, visible & (bias != -np.inf)
+            scores = scores + bias
+            visible = visible & (bias != -np.inf)
         return jnp.where(visible, scores, -np.inf)
 
     def sums(self, rows: list[Array], product: products.Product = products.matrix) -> Sums:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from stateops._core.arrays import ceil_div
 from stateops._core.segments import end_to_end
 from stateops._core.tracing import broadcasting
 from stateops._ops.attention.case import Operands, Options, Saved
@@ -51,12 +52,17 @@ class Tiling:
             return counts if slot is None else counts[slot]
 
         length, dropped = of_tiles(x.lengths), of_tiles(x.dropped)
-        real, first, stop = t < n, 0 * t, length + 0 * t
+        real = t < n
+        first = 0 * t
+        stop = length + 0 * t
         if options.causal:
             stop = length + dropped - n + t + 1
-            first = first if x.window is None else stop - jnp.clip(x.window, 0, stop)
-        # If a slot has fewer than `n` rows, nothing says which query has which.
-        held = real & ((stop > t) & (stop <= length) if options.causal else dropped == 0)
+            if x.window is not None:
+                first = stop - jnp.clip(x.window, 0, stop)
+            # If a slot has fewer than `n` rows, nothing says which query has which.
+            held = real & ((stop > t) & (stop <= length))
+        else:
+            held = real & (dropped == 0)
         if x.layer is not None:
             held &= x.layer == x.held_layer
         origin = None
@@ -64,8 +70,12 @@ class Tiling:
             origin = of_tiles(x.forgotten)
             first, stop = first - origin, stop - origin
             held &= first >= 0
-        self._x, self._token, self._real, self._held = x, token, real, held
-        first, stop = jnp.where(held, first, options.capacity), jnp.where(held, stop, 0)
+        self._x = x
+        self._token = token
+        self._real = real
+        self._held = held
+        first = jnp.where(held, first, options.capacity)
+        stop = jnp.where(held, stop, 0)
         self.tiles = Tiles(self.tiled(x.q) * x.scale, first, stop, origin, slot, token)
 
     def tiled(self, a: Array) -> Array:
@@ -92,9 +102,9 @@ def _tile(x: Operands) -> tuple[Array | None, Array | None, Array, Array]:
     slots, count = len(x.n), x.q.shape[-3]
     if not x.packed:
         return None, None, jnp.arange(count, dtype=np.int32)[None], jnp.clip(x.n, 0, count)[:, None]
-    size = -(-count // slots)  # so there are at most twice as many tiles as slots
+    size = ceil_div(count, slots)  # so there are at most twice as many tiles as slots
     n, starts = end_to_end(x.n, count)
-    needs = -(-n // size)
+    needs = -(-n // size)  # the tiles of each slot, rounded up
     ends = jnp.cumsum(needs)
     tile = jnp.arange((count + slots * (size - 1)) // size, dtype=np.int32)
     slot = jnp.cumsum(jnp.zeros_like(tile).at[ends[:-1]].add(1, mode="drop"))

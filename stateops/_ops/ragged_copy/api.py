@@ -162,9 +162,11 @@ def _call(
         options = dataclasses.replace(options, mode="drop")
     indices = [saturate(x) if are_known(x) else x for x in segments]
 
-    placement, donate = Placement(), donate and is_eager()
     if is_eager():
         placement = placement_of(destination)
+    else:
+        placement = Placement()
+        donate = False
     if donate:
         (source,) = unshared([source], [destination])
     return _compiled(options, placement, donate)(source, destination, *indices)

@@ -14,8 +14,10 @@ def find_segment(ends: Ref, number: Array) -> Array:
     steps = (count - 1).bit_length()
 
     def halve(step: Array, found: Array) -> Array:
-        probe = jnp.minimum(found + (np.int32(1 << steps >> 1) >> step), count - 1)
+        probe = jnp.minimum(found + (np.int32(2 ** (steps - 1)) >> step), count - 1)
         return jnp.where(ends[jnp.maximum(probe - 1, 0)] <= number, probe, found)
 
     first = jnp.zeros(number.shape, np.int32)
-    return lax.fori_loop(np.int32(0), np.int32(steps), halve, first) if steps else first
+    if not steps:
+        return first
+    return lax.fori_loop(np.int32(0), np.int32(steps), halve, first)

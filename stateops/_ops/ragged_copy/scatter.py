@@ -6,13 +6,14 @@ Batch axes stay axes, so that XLA can partition the work along any sharding.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from stateops._core import bits
+from stateops._core.arrays import ceil_div
 from stateops._core.segments import Segments
 from stateops._ops.ragged_copy.backend import Action, Backend
 from stateops._ops.ragged_copy.case import Case
@@ -21,7 +22,7 @@ from stateops._xla.ordering import after
 # The row count is dynamic, so loop over large chunks, then smaller ones.
 _CHUNK_BYTES = (16 << 20, 1 << 20, 64 << 10)
 
-_Fetch = Callable[[Array], Any]  # from source row numbers to what is written for them
+_Fetch = Callable[[Array], Array | int]  # from source row numbers to what is written for them
 
 
 class _Scatter(Backend):
@@ -37,7 +38,9 @@ class _Scatter(Backend):
         fixed = case.target.host_runs_control_flow
         if case.target.partitioned:
             return write_partitioned(source, destination, segments, action, fixed)
-        return (write_at_once if fixed else write)(source, destination, segments, action)
+        if fixed:
+            return write_at_once(source, destination, segments, action)
+        return write(source, destination, segments, action)
 
 
 IMPLEMENTATION = _Scatter()
@@ -88,8 +91,9 @@ def write_partitioned(
         return _until_done(fetch, destination, segments, action, chunks)
     # A dynamic trip count would need a collective, so use the largest that can be needed.
     segments, most = _bounded(source, destination, segments, action)
-    iterations, ends = -(-most // chunks[0]), _ends(segments)
-    chunk = -(-most // iterations)
+    ends = _ends(segments)
+    iterations = ceil_div(most, chunks[0])
+    chunk = ceil_div(most, iterations)
 
     def move_chunk(i: Array, buffer: Array) -> Array:
         return _move(fetch, buffer, _number(segments, ends, i * chunk, chunk, fixed), action)
@@ -98,7 +102,9 @@ def write_partitioned(
 
 
 def _fetch(source: Array, action: Action) -> _Fetch:
-    return functools.partial(_gather, source) if action != "zero" else lambda _: 0
+    if action == "zero":
+        return lambda _: 0
+    return functools.partial(_gather, source)
 
 
 def _bounded(
@@ -106,7 +112,8 @@ def _bounded(
 ) -> tuple[Segments, int]:
     """The segments, and the most rows that they move in each batch element."""
     rows = source.shape[segments.axis], destination.shape[segments.axis]
-    most, written = segments.n.shape[-1] * min(rows), rows[action != "add"]
+    most = segments.n.shape[-1] * min(rows)
+    written = rows[0] if action == "add" else rows[1]  # in the forward pass
     if most <= written:
         return segments, most
     # Overlapping writes would use up the rows that are counted for the other segments.
@@ -117,9 +124,11 @@ def _bounded(
 
 def _disjoint(segments: Segments) -> Segments:
     """The segments in the order of their writes, without the rows that an earlier one writes."""
-    at, n, read = lax.sort((segments[2], *segments[:2]), is_stable=False)
+    n, read, at = segments
+    at, n, read = lax.sort((at, n, read), is_stable=False)
     reach = lax.cummax(at + n, segments.axis)
-    skipped = jnp.clip(jnp.pad(reach[..., :-1], [(0, 0)] * segments.axis + [(1, 0)]) - at, 0, n)
+    reach_before = jnp.pad(reach[..., :-1], [(0, 0)] * segments.axis + [(1, 0)])
+    skipped = jnp.clip(reach_before - at, 0, n)
     return Segments(n - skipped, read + skipped, at + skipped)
 
 
@@ -138,15 +147,16 @@ def _until_done(
         buffer = _move(fetch, buffer, _number(segments, ends, done, chunk), action)
         return done + jnp.minimum(chunk, total - done), buffer
 
+    def has_more_than(rows: int, carry: tuple[Array, Array]) -> Array:
+        done, _ = carry
+        return total - done > rows
+
     carry = jnp.int32(0), destination
     for chunk, smaller in zip(chunks, [*chunks[1:], 0], strict=True):
         # A part-filled chunk is worth it if the smaller one would need over four iterations.
         enough = min(4 * smaller, chunk - 1)
-        carry = lax.while_loop(
-            lambda carry, enough=enough: total - carry[0] > enough,  # type: ignore[misc]
-            functools.partial(move_chunk, chunk=chunk),
-            carry,
-        )
+        goes_on = functools.partial(has_more_than, enough)
+        carry = lax.while_loop(goes_on, functools.partial(move_chunk, chunk=chunk), carry)
     return carry[1]
 
 
@@ -185,7 +195,12 @@ def _chunks(source: Array, destination: Array, segments: Segments) -> list[int]:
 
 def _locate(unroll: bool, numbers: Array, ends: Array, segments: Segments) -> list[Array]:
     """The source row and destination row of each numbered row, and whether there is such a row."""
-    method = "compare_all" if len(ends) <= 32 else "scan_unrolled" if unroll else "scan"
+    if len(ends) <= 32:
+        method = "compare_all"
+    elif unroll:
+        method = "scan_unrolled"
+    else:
+        method = "scan"
     which = jnp.searchsorted(ends, numbers, side="right", method=method)
     n, read, at, end = (x.at[which].get(mode="clip") for x in (*segments, ends))
     step = numbers - (end - n)
@@ -218,8 +233,8 @@ def _gather_bits(x: Array, index: Array) -> Array:
         return lax.complex(_gather_bits(x.real, index), _gather_bits(x.imag, index))
     if not jnp.issubdtype(x.dtype, jnp.floating) or x.dtype.itemsize * 8 != jnp.finfo(x.dtype).bits:
         return _gather(x, index)
-    bits = lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
-    return lax.bitcast_convert_type(_gather(bits, index), x.dtype)
+    integers = bits.view(x, bits.unsigned(x.dtype))
+    return bits.view(_gather(integers, index), x.dtype)
 
 
 def _scatter(x: Array, index: Array, rows: Array, add: bool, unique: bool) -> Array:

@@ -63,7 +63,8 @@ def write(
             *_accelerator_tiles(source, destination, segments),
         )
     width = math.prod(destination.shape[segments.axis + 1 :])
-    segments, view = flat(source, destination, segments), [-1, width]
+    segments = flat(source, destination, segments)
+    view = [-1, width]
     if len(segments.n) == 1 and (source.size == width) != (destination.size == width):
         move = functools.partial(_one_row, source.reshape(view), segments=segments, action=action)
         buffer = destination.reshape(view)
@@ -72,7 +73,8 @@ def write(
         return buffer.reshape(destination.shape)
     if width < VECTOR and max(source.size, destination.size) <= MAX_INDEX:
         # Narrow rows are moved as runs of elements, so that a tile is one long inner loop.
-        segments, view = Segments(*(x * width for x in segments)), [-1]
+        segments = Segments(*(x * width for x in segments))
+        view = [-1]
     source, buffer = source.reshape(view), destination.reshape(view)
     tiles = _cpu_tiles(buffer, min(len(source), len(buffer)), len(segments.n))
     return _walk(source, buffer, segments, action, *tiles).reshape(destination.shape)
@@ -125,17 +127,15 @@ def _walk(
             def move_tile(carry: _Carry) -> _Carry:
                 done, buffer = carry
                 old = _slice(buffer, corner(at + done), shape)
-                new = (
-                    jnp.zeros_like(old)
-                    if action == "zero"
-                    else _slice(source, corner(read + done), shape)
-                )
+                if action == "zero":
+                    new = jnp.zeros_like(old)
+                else:
+                    new = _slice(source, corner(read + done), shape)
                 if action == "add":
                     new = old + new.astype(old.dtype)
                 if mask:
-                    new = bits.select(
-                        lax.broadcasted_iota(np.int32, shape, axis) < count - done, new, old
-                    )
+                    inside = lax.broadcasted_iota(np.int32, shape, axis) < count - done
+                    new = bits.select(inside, new, old)
                 return done + tile, _update(buffer, new, corner(at + done))
 
             return lax.while_loop(lambda carry: carry[0] <= last, move_tile, carry)
@@ -184,9 +184,13 @@ def _cpu_tiles(buffer: Array, longest: int, count: int) -> tuple[list[int], int]
     sizes = {1} | large
     masked = 0
     if buffer.ndim == 1 and versions.CPU_FUSES_WIDE_LOOPS:
-        sizes, masked = {1, VECTOR}, VECTOR if longest >= VECTOR else 0
+        sizes = {1, VECTOR}
+        if longest >= VECTOR:
+            masked = VECTOR
     elif buffer.ndim == 1:
-        sizes |= {_FUSED_TILE_BYTES // unit, *([1024] if large else [])}
+        sizes.add(_FUSED_TILE_BYTES // unit)
+        if large:
+            sizes.add(1024)
     return sorted((size for size in sizes if 1 <= size <= longest), reverse=True), masked
 
 
