@@ -79,7 +79,7 @@ def _quickest_sums(case: Case, x: Operands, tiles: Tiles) -> Sums:
     # A stale value has a weight of 0, so it either adds nothing or shows as NaN.
     empty = _empty(case, tiles)
     quick = lax.cond(
-        2 * (tiles.stop.max() - tiles.first.min()) > capacity,
+        2 * jnp.maximum(tiles.stop.max(1) - tiles.first.min(1), 0).mean() > capacity,
         lambda: Span.whole(x, case.options, tiles).sums([x.k, x.v]),
         lambda: empty._replace(values=empty.values + np.nan),
     )

@@ -29,6 +29,8 @@ class _Limits:
 _LIMITS = {"cpu": _Limits(2 << 20, 256), "tpu": _Limits(32 << 20, 1024)}
 _GPU_LIMITS = _Limits(128 << 20, 1024)
 _LEAST_ROWS = 32
+_SPANS = 16  # the fewest into which a CPU cuts a slot
+_LEAST_BLOCK_BYTES = 256 << 10  # for smaller blocks, a CPU spends its time on the loop
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,9 +62,13 @@ class Loops:
             together = 1
         else:
             together = _evenly(count, budget // least)
+        if _follows_lengths(case):
+            # Tiles that go together all visit the rows of the longest, so take as few as pay.
+            tile_bytes = batch * row_bytes * max(least, options.capacity // _SPANS)
+            together = _evenly(count, min(together, -(-_LEAST_BLOCK_BYTES // tile_bytes)))
         rows = budget // together
         if not target.host_runs_control_flow:  # so that a short slot costs little
-            rows = min(rows, options.capacity // 16)
+            rows = min(rows, options.capacity // _SPANS)
         if options.window is not None and together == 1:
             rows = min(rows, options.window)
         return cls(case, x, together, tokens, min(max(rows, least), options.capacity))
