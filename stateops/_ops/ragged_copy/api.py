@@ -57,7 +57,7 @@ def sequence_slice(
         mode: What a segment does that is negative, overruns an array or overlaps another. `None`
             raises if the indices are known; if they are traced, it leaves bad rows out and
             `checkify` reports them. `"drop"` always leaves them out. `"raise"` also raises at run
-            time, through a host callback, which in a donating step costs the state.
+            time, through a host callback. A `jax.jit` then loses the arrays that it was donated.
         implementation: `"native"`, `"slices"`, `"scatter"`, `"callback"`, `"triton"`,
             `"mosaic_gpu"` or `"mosaic_tpu"`. `None` picks one; `which_implementation` tells which.
 

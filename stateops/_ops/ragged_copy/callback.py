@@ -46,9 +46,9 @@ class _Callback(HostBackend):
         if case.target.exported:
             # Not an obstacle, which would fall back silently to a pass over the whole buffer.
             raise ValueError(
-                f'sequence_slice would write {case.dtype} by "callback", a host callback, which '
-                'can\'t be exported. Pass implementation="slices", which on a CPU may convert '
-                "the whole buffer."
+                f'A CPU would write {case.dtype} by "callback", a host callback, which can\'t be '
+                'exported. Give sequence_slice implementation="slices", which may convert the '
+                "whole buffer. For `at` or a buffer, store the rows in another dtype."
             )
         return write(source, destination, segments, action)
 
