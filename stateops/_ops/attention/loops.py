@@ -62,7 +62,7 @@ class Loops:
             together = 1
         else:
             together = _evenly(count, budget // least)
-        if _follows_lengths(case):
+        if follows_lengths(case):
             # Tiles that go together all visit the rows of the longest, so take as few as pay.
             tile_bytes = batch * row_bytes * max(least, options.capacity // _SPANS)
             together = _evenly(count, min(together, -(-_LEAST_BLOCK_BYTES // tile_bytes)))
