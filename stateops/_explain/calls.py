@@ -201,7 +201,8 @@ def _nnx_step(step: Any, args: Args, kwargs: Kwargs) -> LoweredCall:
         if len(labels := list(boxes.array_names(given, seen))) == len(keys):
             argument.labels = dict(zip(keys, labels, strict=True))
         if len(outputs) == 3:
-            returned = pairing.leaves_by_path(outputs[i is None][where])
+            by_position, by_keyword, _ = outputs
+            returned = pairing.leaves_by_path(by_keyword[where] if i is None else by_position[i])
         else:  # without graph updates it returns only some Variables, each after its path
             returned = pairing.numbered(
                 ((*path[2:], *inner), port)

@@ -58,7 +58,8 @@ class Tracker:
                 count = min(self._carried(user, held), user.shape.size)
                 if count > held.get(user, 0):
                     held[user] = count
-                    visits[user] += user.number <= value.number
+                    if user.number <= value.number:  # around a loop
+                        visits[user] += 1
                     if user not in queued and visits[user] < _MOST_ROUNDS:
                         queued.add(user)
                         heapq.heappush(queue, (user.number, user))
@@ -126,7 +127,8 @@ class Tracker:
             return max(counts)
         # A mask from the caller, such as `done[:, None]`, that fills whole rows with one value.
         # A condition that is one number picks a whole array, as in XLA's own bounds checks.
-        mask, other = value.operands[0], operands[counts[0] > 0]
+        mask = value.operands[0]
+        other = operands[1] if counts[0] else operands[0]
         by_position = origin(mask, RESTATES).shape.size > 1
         return max(counts) if by_position and _is_thin(mask) and _is_thin(other) else 0
 

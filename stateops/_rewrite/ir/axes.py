@@ -75,7 +75,7 @@ def _candidate(node: Node, position: int, axis: int) -> int | None:
         case "unstack":
             return _without(axis, [params["axis"]])
         case "stack":
-            return axis + (axis >= params["axis"])
+            return axis if axis < params["axis"] else axis + 1
         case "reshape" if not params["dimensions"]:
             return reshaped_axis(node.operands[0].shape, axis, node.results[0].shape)
         case "dot_general":

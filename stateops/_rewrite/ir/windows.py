@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -65,6 +65,12 @@ class Windows:
             starts[axis], inside = clamp(start, shape[axis] - sizes[axis])
             kept = lax.bitwise_and(kept, inside)
         return Windows(shape, sizes, starts, kept, is_unique)
+
+    @staticmethod
+    def along(shape: Shape, axes: Container[int]) -> "Windows":
+        """One window at the origin, which spans `axes` and has size 1 along the others."""
+        sizes = tuple(n if axis in axes else 1 for axis, n in enumerate(shape))
+        return Windows(shape, sizes, {}, lax.full((1,), True))
 
     @property
     def count(self) -> int:

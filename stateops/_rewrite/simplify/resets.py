@@ -58,7 +58,7 @@ def reset_blocks(result: Value, context: Context) -> Rewrite | None:
         return None
 
     def reset() -> Array:
-        done = is_chosen(_first_of_each(which, result, range(rank)), case, 2)
+        done = is_chosen(Windows.along(result.shape, range(rank)).sample(which), case, 2)
         x = _copy_blocks(background, buffer.load(), done.reshape(result.shape[:rank]))
         written = x
         for write in writes:
@@ -111,16 +111,10 @@ def _rank_of_blocks(which: Value, fresh: Value, target: Target) -> int | None:
     return None
 
 
-def _first_of_each(value: Value, like: Value, whole: range | list[int]) -> Array:
-    """`value`, with only the first index along each axis that isn't to be kept `whole`."""
-    sizes = tuple(n if axis in whole else 1 for axis, n in enumerate(like.shape))
-    return Windows(like.shape, sizes, {}, lax.full((1,), True)).sample(value)[0]
-
-
 def _copy_blocks(fresh: Value, x: Array, done: Array) -> Array:
     rank = done.ndim
     along = [axis for axis in range(x.ndim) if axis >= rank or axis in varies(fresh)]
-    source = _first_of_each(fresh, fresh, along)
+    source = Windows.along(fresh.shape, along).sample(fresh)[0]
     grid = source.shape[:rank]
     reads = jnp.broadcast_to(lax.iota(np.int32, math.prod(grid)).reshape(grid), done.shape)
     segments = done.astype(np.int32).ravel(), reads.ravel(), lax.iota(np.int32, done.size)

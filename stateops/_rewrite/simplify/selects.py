@@ -145,16 +145,12 @@ class _Select:
         which, *cases = self.node.operands
         if windows.shape == self.shape:
             return is_chosen(windows.sample(which), case, len(cases))
-        unit = (1,) * len(self.shape)
-        corner = Windows(self.shape, unit, {}, lax.full((1,), True))
-        return lax.broadcast(
-            self._chosen(corner, case).reshape(()), (windows.count, *windows.sizes)
-        )
+        everywhere = self._chosen(Windows.along(self.shape, ()), case).reshape(())
+        return lax.broadcast(everywhere, (windows.count, *windows.sizes))
 
     def _chosen_in_batch(self, write: RaggedWrite, case: int) -> Array:
         """Whether `case` is chosen, for each element of the batch of `write`."""
-        sizes = tuple(n if axis in self.axes else 1 for axis, n in enumerate(self.shape))
-        chosen = self._chosen(Windows(self.shape, sizes, {}, lax.full((1,), True)), case)
+        chosen = self._chosen(Windows.along(self.shape, self.axes), case)
         axes = {reshaped_axis(self.shape, axis, write.buffer.shape) for axis in self.axes}
         batch = write.buffer.shape[: write.batch_axes]
         return chosen.reshape([n if axis in axes else 1 for axis, n in enumerate(batch)])

@@ -178,9 +178,8 @@ class _Offsets:
 
         def chosen() -> list[Array]:
             shape, axes = self._queue.shape, varies(which)
-            sizes = tuple(n if axis in axes else 1 for axis, n in enumerate(step.new.shape))
             lanes = {reshaped_axis(step.new.shape, axis, shape) for axis in axes}
-            choice = Windows(step.new.shape, sizes, {}, lax.full((1,), True)).sample(which)
+            choice = Windows.along(step.new.shape, axes).sample(which)
             choice = choice.reshape([n if axis in lanes else 1 for axis, n in enumerate(shape)])
             return [
                 lax.select_n(jnp.broadcast_to(choice, cases[0].shape), *(x.load() for x in cases))

@@ -171,4 +171,5 @@ def rotate(x: Array, axis: int, by: Array) -> Array:
         return lax.dynamic_slice_in_dim(
             doubled, by.reshape(()), x.shape[axis], axis, allow_negative_indices=False
         )
-    return jax.vmap(lambda x, by: rotate(x, axis - (lane < axis), by), lane, lane)(x, by)
+    within = axis - 1 if lane < axis else axis
+    return jax.vmap(lambda x, by: rotate(x, within, by), lane, lane)(x, by)

@@ -271,7 +271,8 @@ def _folded(node: Node, operands: list[Background]) -> Background | None:
 
 def _scaled_zero(node: Node, position: int, operands: list[Background]) -> Background | None:
     """The background of zero times, or over, something else: zero, unless that gives NaN."""
-    zero, scale, dtype = operands[position], node.operands[1 - position], node.results[0].dtype
+    zero, scale = operands[position], node.operands[1 - position]
+    dtype = node.results[0].dtype
     found, limits = Background(constant=zero.constant, poisons=zero.poisons), bounds(scale)
     if not jnp.issubdtype(dtype, jnp.floating):
         return found if node.name == "mul" or not limits.has_zero else None
