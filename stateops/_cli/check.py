@@ -1,6 +1,7 @@
 """Checking an installation on the hardware at hand."""
 
 import functools
+import importlib
 import platform
 import time
 from collections.abc import Callable, Iterator
@@ -171,6 +172,15 @@ def _attention(name: str) -> str:
     return how
 
 
+def _nnx() -> str | None:
+    """Some releases of Flax can't import NNX on the newest jax. The error says what to install."""
+    try:
+        importlib.import_module("stateops.nnx")
+    except ImportError as error:
+        return f"not usable: {error}"
+    return None
+
+
 def _seconds(write: Callable[[Array], Array], buffer: Array) -> float:
     """The best time of a call. Calls are queued together, so that dispatch overlaps the work."""
     times = []
@@ -209,6 +219,7 @@ def _checks() -> Iterator[tuple[str, Callable[[], str | None]]]:
     for name in ATTENTION.names:
         yield f'attend "{name}"', functools.partial(_attention, name)
     yield "donation", _donation
+    yield "Flax NNX", _nnx
     yield "speed", _speed
 
 

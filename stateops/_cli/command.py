@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from stateops import __version__
 from stateops._cli import check
 from stateops._cli.script import Script, ScriptNotFound, find_script
 from stateops._core.arrays import LARGE_BYTES
@@ -53,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "stateops", description="With no command, checks the installation on this hardware."
     )
+    parser.add_argument("--version", action="version", version=f"stateops {__version__}")
     commands = parser.add_subparsers(dest="command")
     summaries = {
         "explain": "run a script, and report the copies that its JAX programs make",
@@ -83,6 +85,14 @@ def _explain(script: Script, options: argparse.Namespace) -> int:
         status = script.run()
     sys.stdout.flush()
     print(f"\n{found}", file=stderr)
+    if any(program.cured_bytes for program in found.programs):
+        print("`stateops run` runs a script under it.", file=stderr)
+    if (
+        not found.ok
+        and not options.check
+        and "--check" in [*options.script, *(options.module or ())]
+    ):
+        print("--check went to the script. To fail for waste, put it first.", file=stderr)
     if path:
         path.write_text(json.dumps(found.to_dict(), indent=2) + "\n")
     return status or int(options.check and not found.ok)

@@ -21,7 +21,8 @@ from stateops._core import compat
 from stateops._core.primitives import BatchAxes, batch_in_front, define_eager, lower_plain
 from stateops._core.tracing import mesh_of
 
-# Index values: a NumPy array if they are known, and a JAX array if they aren't.
+# Index values: a NumPy array if they are known, and a JAX array if they aren't. Which it is
+# follows from the values, so a union would have to be narrowed at every use.
 Indices = Any
 
 _UNEXPORTABLE = (

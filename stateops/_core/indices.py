@@ -1,6 +1,7 @@
 """Reading the sizes, counts, indices and options that users pass."""
 
 import operator
+import reprlib
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any, Literal, TypeAlias
@@ -40,13 +41,19 @@ def static_int(value: Any, name: str, least: int = 0, most: int | None = None) -
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} is static, so it can't be traced. Pass a Python int.")
     if np.ndim(value) or kind_of(getattr(value, "dtype", type(value))) is not int:
-        raise TypeError(f"{name} must be an integer; got {value!r}.")
+        raise TypeError(f"{name} must be an integer; got {_briefly(value)}.")
     number = operator.index(value)
     if most is None and number < least:
         raise ValueError(f"{name} must be {least} or more; got {number}.")
     if most is not None and not least <= number <= most:
         raise ValueError(f"{name} must be from {least} to {most}; got {number}.")
     return number
+
+
+def _briefly(value: object) -> str:
+    if isinstance(value, jax.Array | np.ndarray):
+        return f"an array, {describe(value)}"
+    return reprlib.repr(value)
 
 
 def static_size(value: object, name: str, least: int = 0) -> int:

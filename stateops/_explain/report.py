@@ -88,7 +88,7 @@ def outcome(report: Report) -> str:
 
 def text_table(report: Report) -> list[str]:
     """The lines below the headline."""
-    leaves, temporaries = _leaf_rows(report.leaves), _temporary_rows(report.temporaries)
+    leaves, temporaries = _leaf_rows(report.leaves), _temporary_rows(report)
     heading = ("", *_HEADINGS)
     table = [heading, *(row.cells for row in leaves + temporaries)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
@@ -111,7 +111,7 @@ def text_table(report: Report) -> list[str]:
 
 def html_table(report: Report, headline: str = "") -> str:
     """The same table, with a bar for each count of bytes."""
-    leaves, temporaries = _leaf_rows(report.leaves), _temporary_rows(report.temporaries)
+    leaves, temporaries = _leaf_rows(report.leaves), _temporary_rows(report)
     most = max([1, *(max(row.nbytes, row.extra_bytes) for row in leaves + temporaries)])
 
     def lines(row: _Row) -> Iterator[str]:
@@ -212,10 +212,14 @@ def _without_repeated_lines(rows: list[_Row]) -> list[_Row]:
     return rows
 
 
-def _temporary_rows(temporaries: tuple[Temporary, ...]) -> list[_Row]:
+def _temporary_rows(report: Report) -> list[_Row]:
     rows: list[_Row] = []
-    for x in temporaries:
-        remedy = "" if any(row.remedy == x.remedy for row in rows) else x.remedy or ""
+    said = {leaf.remedy for leaf in report.leaves if leaf.remedy}
+    for x in report.temporaries:
+        remedy = x.remedy or ""
+        if any(remedy in text for text in said):
+            remedy = ""
+        said.add(remedy)
         row = _Row("", x.path or "(not state)", 0, x.operation, x.nbytes, _when(x), x.source)
         rows.append(row._replace(library=_library(x) if remedy else "", remedy=remedy))
     rows.sort(key=lambda row: not row.remedy)  # so that no remedy is summed up

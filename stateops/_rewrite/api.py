@@ -44,7 +44,9 @@ def in_place(fun: Callable[Args, Result]) -> Callable[Args, Result]:
         (False, True)
     """
     if not callable(fun):
-        raise TypeError(f"in_place takes a function, but got {fun!r}. Use in_place(fun)(*args).")
+        raise TypeError(
+            f"in_place takes a function, but got {type(fun).__name__}. Use in_place(fun)(*args)."
+        )
     if isinstance(fun, Stepping):  # traced from outside, it would no longer donate
         return fun._transformed(in_place)
 

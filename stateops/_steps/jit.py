@@ -159,7 +159,7 @@ def jit(
             jit, state_argnums=state_argnums, state_outnums=state_outnums, **options
         )
     if not callable(fun):
-        raise TypeError(f"jit needs a step function; got {fun!r}.")
+        raise TypeError(f"jit needs a step function; got {type(fun).__name__}.")
     argnums = read_positions(state_argnums, "state_argnums")
     places: tuple[Place, ...] | None = None
     if state_outnums is not None:

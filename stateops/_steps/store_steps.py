@@ -18,7 +18,7 @@ from stateops._steps.protocol import StepLike, is_step
 def require_callable(method: str, fun: object) -> None:
     """Refuses what the store's `method` can't call."""
     if not callable(fun):
-        raise TypeError(f"Store.{method} needs a function of the state; got {fun!r}.")
+        raise TypeError(f"Store.{method} needs a function of the state; got {type(fun).__name__}.")
 
 
 def step_for(method: str, fun: StepFunction) -> StepLike:

@@ -80,7 +80,11 @@ def match(
             added.append(as_array(leaf, name))
         else:
             order.append(position[key])
-            kept[key] = conform(leaf, was, f"{name} after step {step}", "before it, the leaf")
+            try:
+                kept[key] = conform(leaf, was, f"{name} after step {step}", "before it, the leaf")
+            except ValueError as error:
+                error.add_note(f"If {root} isn't the state, say which is with state_argnums.")
+                raise
         stand_ins.append(0)
     boxed_after = jax.tree.unflatten(jax.tree.structure(tuple(after)), stand_ins)
     tree: PyTreeDef = jax.tree.structure(boxed_after)

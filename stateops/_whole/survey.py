@@ -84,6 +84,10 @@ class Survey:
         for number, program in enumerate(failing, 1):
             table = textwrap.indent("\n".join(text_table(program.report)), "   ")
             parts.append(f"{number}. {_title(program)}\n   {outcome(program.report)}\n{table}")
+        for program in filter(_has_advice, passing):
+            table = textwrap.indent("\n".join(text_table(program.report)), "    ")
+            parts.append(f"ok  {_title(program)}: {outcome(program.report)}\n{table}")
+        passing = [x for x in passing if not _has_advice(x)]
         lines = [f"ok  {_title(x)}: {outcome(x.report)}" for x in passing[:_PASSING_LISTED]]
         if more := passing[_PASSING_LISTED:]:
             lines.append(f"ok  {_count(len(more), 'more program')}")
@@ -109,6 +113,11 @@ class Survey:
         return f'<div class="{VERBATIM}">{"".join(parts)}</div>'
 
 
+def _has_advice(program: ProgramReport) -> bool:
+    """Whether it could be faster though it passes, as with Adam on an embedding table."""
+    return any(temporary.remedy for temporary in program.report.temporaries)
+
+
 def _headline(survey: Survey) -> str:
     failing = [x for x in survey.programs if not x.report.ok]
     judged = _count(len(survey.programs), "program")
@@ -116,6 +125,8 @@ def _headline(survey: Survey) -> str:
         text = f"FAILS for {len(failing):,} of {judged}, {_wasted(failing)} wasted in all"
     elif survey.programs:
         text = f"No waste in {judged}"
+        if advised := sum(map(_has_advice, survey.programs)):
+            text += f", though {advised:,} could be faster"
     else:
         text = "No program with a large array was seen"
     if survey.left_out:
@@ -142,6 +153,8 @@ def _closing(survey: Survey) -> list[str]:
         lines.append(f"stateops.in_place_all would cure {share} of this waste, in {names}.")
     elif failing:
         lines.append("stateops.in_place_all would cure none of this waste.")
+    if any(not x.ok and x.verdict == "not donated" for y in failing for x in y.report.leaves):
+        lines.append("It donates nothing. Once that state is donated, it may cure more.")
     return lines
 
 

@@ -69,8 +69,16 @@ def test_the_report_follows_the_script_however_it_ends(tmp_path, options, end, s
     result = python(tmp_path, "-m", "stateops", *args)
     assert (result.returncode, result.stdout) == (status, "384.0\n"), result.stderr
     assert "mask at script.py:8" in result.stderr and "script.py:4" in result.stderr
+    assert "`stateops run` runs" in result.stderr and "--check went" not in result.stderr
     programs = json.loads((tmp_path / "found.json").read_text())["programs"]
     assert sum(x["calls"] for x in programs if x["step"] == "mask") == 3
+
+
+@pytest.mark.slow
+def test_check_after_the_script_is_pointed_out(tmp_path):
+    (tmp_path / "script.py").write_text(WASTEFUL)
+    result = python(tmp_path, "-m", "stateops", "explain", "script.py", "", "--check")
+    assert result.returncode == 0 and "--check went to the script" in result.stderr
 
 
 @pytest.mark.slow

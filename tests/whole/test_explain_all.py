@@ -74,6 +74,28 @@ def test_programs_are_ranked_by_their_waste_over_all_calls(found):
     assert str(found).endswith("in_place_all would cure 2.5 MiB of this waste, in mask.")
 
 
+def test_the_advice_for_a_program_that_passes_is_shown():
+    adam, table = optax.adam(0.1), rows(4096)
+
+    def train(state, ids):
+        table, moments = state
+        gradient = jax.grad(lambda table: jnp.tanh(table[ids]).sum())(table)
+        updates, moments = adam.update(gradient, moments)
+        return table + updates, moments
+
+    state = table, adam.init(table)
+    with so.explain_all() as found:
+        donating(train)(state, jnp.arange(8))
+    assert found.ok and "1 could be faster" in str(found) and "optax.lazy" in str(found)
+
+
+def test_state_that_is_not_donated_is_said_to_come_first():
+    x = rows()
+    with so.explain_all() as found:
+        x = jax.jit(mask)(x, 0)
+    assert str(found).endswith("Once that state is donated, it may cure more.")
+
+
 def test_the_data_is_plain(found):
     data = found.to_dict()
     assert json.loads(json.dumps(data)) == data
