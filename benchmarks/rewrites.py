@@ -13,6 +13,7 @@ import numpy as np
 import optax
 import traps
 from jax import Array, lax
+from programs.driver import difference
 from timing import Row, Threaded, race, show
 
 import stateops as so
@@ -215,14 +216,18 @@ def _cases(names: tuple[str, ...]) -> Iterator[Any]:
     return (case for case in CASES if case.name.startswith(names))
 
 
+_REORDERED_SUM = 1e-6
 _SIDES: dict[str, Any] = {"as it is": lambda fun: fun, "in place": so.in_place}
 
 
 def unequal_results(built: Any) -> int:
-    """The number of arrays that a step of the third-party suite returns otherwise in place."""
+    """The number of arrays that a step of the third-party suite returns otherwise in place.
+
+    A sparse update may sum the gradients of a repeated id in another order.
+    """
     results = (jax.tree.leaves(_third_party(built, side)[1]()) for side in _SIDES.values())
     pairs = zip(*results, strict=True)
-    return sum(not jnp.all((x == y) | (x != x) & (y != y)) for x, y in pairs)
+    return sum(difference(x, y) > _REORDERED_SUM for x, y in pairs)
 
 
 def third_party(names: tuple[str, ...] = ("",)) -> Iterator[Row]:

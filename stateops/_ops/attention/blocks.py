@@ -41,8 +41,10 @@ class _Blocks(TrainingBackend):
 IMPLEMENTATION = _Blocks()
 
 
-def _sums(case: Case, x: Operands, product: products.Product, tiles: Tiles) -> Sums:
-    loops = Loops.plan(case, x, tiles)
+def _sums(
+    case: Case, x: Operands, product: products.Product, tiles: Tiles, uneven: bool = False
+) -> Sums:
+    loops = Loops.plan(case, x, tiles, uneven)
 
     def add(span: Span, sums: Sums) -> Sums:
         return sums.merge(span.sums(_late(case, span, span.rows), product))
@@ -70,16 +72,26 @@ def _late(case: Case, span: Span, read: Callable[[], Read]) -> Read:
 def _quickest_sums(case: Case, x: Operands, tiles: Tiles) -> Sums:
     capacity = case.options.capacity
     _, _, group, tokens, head_dim = tiles.q.shape
-    by_blocks = functools.partial(_sums, case, x, products.fastest(case), tiles)
+    sums = functools.partial(_sums, case, x, products.fastest(case), tiles)
     as_stored = x.table is None and x.k.shape[2] == capacity and x.k.dtype == tiles.q.dtype
     few_queries = 8 * group * tokens <= head_dim
-    if x.packed or not (follows_lengths(case) and as_stored and few_queries):
+    if x.packed or not (follows_lengths(case) and few_queries):
+        return sums()
+    seen = jnp.maximum(tiles.stop.max(1) - tiles.first.min(1), 0).astype(np.float32)
+
+    def by_blocks() -> Sums:
+        if Loops.plan(case, x, tiles).tiles == Loops.plan(case, x, tiles, uneven=True).tiles:
+            return sums()
+        # Slots that take turns cost twice as much for each row, since their blocks use one core.
+        return lax.cond(2 * seen.mean() < seen.max(), functools.partial(sums, uneven=True), sums)
+
+    if not as_stored:
         return by_blocks()
     # XLA can read these rows without a copy, twice as fast as by blocks, but only unmasked.
     # A stale value has a weight of 0, so it either adds nothing or shows as NaN.
     empty = _empty(case, tiles)
     quick = lax.cond(
-        2 * jnp.maximum(tiles.stop.max(1) - tiles.first.min(1), 0).mean() > capacity,
+        2 * seen.mean() > capacity,
         lambda: Span.whole(x, case.options, tiles).sums([x.k, x.v]),
         lambda: empty._replace(values=empty.values + np.nan),
     )

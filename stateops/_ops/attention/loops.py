@@ -44,7 +44,8 @@ class Loops:
     rows: int
 
     @classmethod
-    def plan(cls, case: Case, x: Operands, tiles: Tiles) -> "Loops":
+    def plan(cls, case: Case, x: Operands, tiles: Tiles, uneven: bool = False) -> "Loops":
+        """Tiles that go together all visit the rows of the longest, so `uneven` ones go in few."""
         options, target = case.options, case.target
         count, heads, group, length, head_dim = tiles.q.shape
         limits = _LIMITS.get(target.platform, _GPU_LIMITS)
@@ -62,8 +63,7 @@ class Loops:
             together = 1
         else:
             together = _evenly(count, budget // least)
-        if follows_lengths(case):
-            # Tiles that go together all visit the rows of the longest, so take as few as pay.
+        if uneven:
             tile_bytes = batch * row_bytes * max(least, options.capacity // _SPANS)
             together = _evenly(count, min(together, -(-_LEAST_BLOCK_BYTES // tile_bytes)))
         rows = budget // together
