@@ -14,18 +14,18 @@ STUDIED: dict[str, Driver] = {
     "mctx": games.mctx_search,
     "pgx": games.pgx_go,
     "optax": optimisers.optax_lbfgs,
+    "optimistix": optimisers.optimistix_lbfgs,
     "transformers": generation.transformers_gpt2,
     "keras-hub": generation.keras_hub_gpt2,
     "qdax-filling": replay.qdax_filling,
     "qdax-full": replay.qdax_full,
 }
-# These were chosen from other fields, before any of them was measured.
+# These were chosen from other fields, and no rewrite was written for them.
 OTHERS: dict[str, Driver] = {
     "diffrax": numerics.diffrax_ode,
     "lineax": numerics.lineax_gmres,
     "ott": numerics.ott_sinkhorn,
     "dynamax": numerics.dynamax_smoother,
-    "optimistix": optimisers.optimistix_lbfgs,
     "evosax": optimisers.evosax_cma,
     "jumanji": games.jumanji_snake,
     "xminigrid": games.xminigrid_rooms,

@@ -162,6 +162,20 @@ def test_one_query_over_full_slots_short_slots_and_stale_nan(name):
         np.testing.assert_allclose(out, reference(q, k, v, lengths, [1, 1]), atol=3e-6)
 
 
+@pytest.mark.parametrize("paged", YES_NO)
+def test_slots_go_together_or_take_turns_by_their_lengths(paged):
+    k, v, q = normal(0, 3, 2048, 8, 64), normal(1, 3, 2048, 8, 64), normal(2, 3, 1, 8, 64)
+
+    @jax.jit
+    def attend(k, v, lengths):
+        cache = create(paged, 3, 2048, 8, 64, page_size=16).append(k, v, lengths)
+        return cache.attend(q, implementation="blocks")
+
+    for lengths in np.array([[1, 2000, 130], [700, 650, 600]]):
+        expected = reference(q, k, v, lengths, [1, 1, 1])
+        np.testing.assert_allclose(attend(k, v, lengths), expected, atol=3e-6)
+
+
 @pytest.mark.parametrize("name", IMPLEMENTATIONS)
 @pytest.mark.parametrize("paged", YES_NO)
 @pytest.mark.sweep(2)
