@@ -7,7 +7,7 @@ from sweep import check, sweep, watched
 from stateops._rewrite.driver import all_stages
 
 RULES = [rule for stage in all_stages() for rule in stage]
-RARE = 10145, 10357, 12545  # they reach rules that fit only one program in several hundred
+RARE = 2036, 10145, 10357, 12545  # they reach rules that fit only one program in several hundred
 
 
 def test_a_few_through_xla():
