@@ -19,6 +19,7 @@ from stateops._buffers.page_table import PageTable, Plan, Unused, split
 from stateops._buffers.quantized import Stored
 from stateops._buffers.sequences import MeshAxes, RowOperands, at_layer, spec_of
 from stateops._core import bits
+from stateops._core.arrays import ceil_div
 from stateops._core.checks import Indices, Rule, Violation
 from stateops._core.indices import static_size
 from stateops._display.summary import Gauge, Summary, peek
@@ -119,7 +120,7 @@ class PagedKVCache(Cache):
         head_dim = static_size(head_dim, "head_dim", 1)
         value_dim = head_dim if value_dim is None else static_size(value_dim, "value_dim", 1)
         page_size = static_size(page_size, "page_size", 1)
-        entries = -(-capacity // page_size)
+        entries = ceil_div(capacity, page_size)
         if window is not None:
             window = read_window(window, capacity)
             entries += 1  # rows may start mid-page
@@ -344,7 +345,7 @@ class PagedKVCache(Cache):
         firsts = np.array(self.forgotten if self.window else 0 * lengths).reshape(self.slots, -1)
 
         def listed(gauge: Gauge, pages: np.ndarray, first: int, length: int) -> Gauge:
-            stop = -(-length // self.page_size) if first < length else 0
+            stop = ceil_div(length, self.page_size) if first < length else 0
             held = pages.take(np.arange(first // self.page_size, stop), mode="wrap")
             return gauge._replace(pages=[f"{i}*" if references[i] > 1 else str(i) for i in held])
 

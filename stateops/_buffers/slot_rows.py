@@ -14,6 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from stateops._core import bits, compat
+from stateops._core.arrays import ceil_div
 from stateops._core.tracing import broadcasting, mesh_of, vary_like
 from stateops._dispatch.target import target_of
 from stateops._ops.copy_within import copy_within, in_chunks
@@ -138,7 +139,7 @@ def take(x: Array, parents: Array, n: Array) -> Array:
 
     if size == rows:
         return move_block(jnp.int32(0), x)
-    blocks = jnp.arange(-(-rows // size), dtype=np.int32)
+    blocks = jnp.arange(ceil_div(rows, size), dtype=np.int32)
     return lax.scan(lambda x, i: (move_block(i, x), None), vary_like(x, parents, n), blocks)[0]
 
 

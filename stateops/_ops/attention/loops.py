@@ -65,7 +65,7 @@ class Loops:
             together = _evenly(count, budget // least)
         if uneven:
             tile_bytes = batch * row_bytes * max(least, options.capacity // _SPANS)
-            together = _evenly(count, min(together, -(-_LEAST_BLOCK_BYTES // tile_bytes)))
+            together = _evenly(count, min(together, ceil_div(_LEAST_BLOCK_BYTES, tile_bytes)))
         rows = budget // together
         if not target.host_runs_control_flow:  # so that a short slot costs little
             rows = min(rows, options.capacity // _SPANS)
